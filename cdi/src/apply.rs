@@ -1,0 +1,170 @@
+//! Applying container edits to a bundle, with the results of the CDI reference library.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result};
+use oci_spec::runtime as oci;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::bundle::{Document, Env, view};
+use crate::{ContainerEdits, DeviceNode, Hook, HookStage, Mount, NodeType};
+
+/// Given no environment, runc hands a hook its own, which by then can be the image's.
+const DEFAULT_HOOK_ENV: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+impl ContainerEdits {
+    /// Does no I/O: each device node must have been through `DeviceNode::read_live`.
+    pub fn apply(&self, bundle: &mut Document) -> Result<()> {
+        if !self.env.is_empty() {
+            let mut env: Env = bundle.get(&["process", "env"])?;
+            env.set_all(&self.env);
+            bundle.set(&["process", "env"], &env)?;
+        }
+        add_device_nodes(bundle, &self.device_nodes)?;
+        for device in &self.net_devices {
+            let moved = oci::LinuxNetDeviceBuilder::default().name(&device.name).build()?;
+            bundle.set(&["linux", "netDevices", &device.host_interface_name], &moved)?;
+        }
+        add_mounts(bundle, &self.mounts)?;
+        for stage in HookStage::ALL {
+            let hooks = self.hooks.iter().filter(|hook| hook.hook_name == stage);
+            bundle.extend(&["hooks", stage.key()], hooks.map(oci_hook))?;
+        }
+        if let Some(rdt) = &self.intel_rdt {
+            bundle.set(&["linux", "intelRdt"], rdt)?;
+        }
+        bundle.add_groups(&["process", "user", "additionalGids"], &self.additional_gids)
+    }
+}
+
+impl Document {
+    /// Adds the groups that the list at `path` lacks. Root's is never added.
+    pub fn add_groups(&mut self, path: &[&str], groups: &[u32]) -> Result<()> {
+        if groups.is_empty() {
+            return Ok(());
+        }
+        let mut present: HashSet<u32> = self.get(path)?;
+        self.extend(path, groups.iter().filter(|gid| **gid != 0 && present.insert(**gid)))
+    }
+}
+
+fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
+    if nodes.is_empty() {
+        return Ok(());
+    }
+    let user: view::User = bundle.get(&["process", "user"])?;
+    let (mut devices, mut rules) = (Vec::new(), Vec::new());
+    for node in nodes {
+        let node_type = match node.node_type.context("a device node has no type")? {
+            NodeType::Block => oci::LinuxDeviceType::B,
+            NodeType::Char => oci::LinuxDeviceType::C,
+            NodeType::Unbuffered => oci::LinuxDeviceType::U,
+            NodeType::Fifo => oci::LinuxDeviceType::P,
+        };
+        let mut device = oci::LinuxDevice::default();
+        device
+            .set_path(node.path.clone())
+            .set_typ(node_type)
+            .set_major(node.major)
+            .set_minor(node.minor)
+            .set_file_mode(node.file_mode)
+            .set_uid(node.uid.or(Some(user.uid).filter(|uid| *uid > 0)))
+            .set_gid(node.gid.or(Some(user.gid).filter(|gid| *gid > 0)));
+        devices.push((node.path.clone(), device));
+
+        if matches!(node_type, oci::LinuxDeviceType::B | oci::LinuxDeviceType::C) {
+            let access = match node.permissions.as_str() {
+                "" => "rwm",
+                "none" => "",
+                letters => letters,
+            };
+            let rule = oci::LinuxDeviceCgroupBuilder::default().allow(true).typ(node_type);
+            rules.push(rule.major(node.major).minor(node.minor).access(access).build()?);
+        }
+    }
+    let path = ["linux", "devices"];
+    let merged = replace_by_path(bundle.get(&path)?, |old: view::Device| old.path, devices)?;
+    bundle.set(&path, &merged.iter().map(|(_, device)| device).collect::<Vec<_>>())?;
+    bundle.extend(&["linux", "resources", "devices"], rules)
+}
+
+fn add_mounts(bundle: &mut Document, mounts: &[Mount]) -> Result<()> {
+    if mounts.is_empty() {
+        return Ok(());
+    }
+    let namespaces: Vec<view::Namespace> = bundle.get(&["linux", "namespaces"])?;
+    let idmap = namespaces.iter().any(|namespace| namespace.kind == "user");
+    let added = mounts.iter().map(|mount| (mount.container_path.clone(), oci_mount(mount, idmap)));
+    let mut merged =
+        replace_by_path(bundle.get(&["mounts"])?, |old: view::Mount| old.destination, added)?;
+    merged.sort_by_key(|(destination, _)| depth(destination));
+    bundle.set(&["mounts"], &merged.iter().map(|(_, mount)| mount).collect::<Vec<_>>())
+}
+
+/// Appends each added entry, dropping the first earlier one at the same path.
+fn replace_by_path<Old: DeserializeOwned>(
+    existing: Vec<Box<RawValue>>,
+    path_of: impl Fn(Old) -> PathBuf,
+    added: impl IntoIterator<Item = (PathBuf, impl Serialize)>,
+) -> Result<Vec<(PathBuf, Box<RawValue>)>> {
+    let mut entries = Vec::new();
+    let mut places: HashMap<_, VecDeque<usize>> = HashMap::new();
+    for raw in existing {
+        let path = path_of(serde_json::from_str(raw.get())?);
+        places.entry(path.as_os_str().to_owned()).or_default().push_back(entries.len());
+        entries.push(Some((path, raw)));
+    }
+    for (path, entry) in added {
+        let places = places.entry(path.as_os_str().to_owned()).or_default();
+        if let Some(replaced) = places.pop_front() {
+            entries[replaced] = None;
+        }
+        places.push_back(entries.len());
+        entries.push(Some((path, to_raw_value(&entry)?)));
+    }
+    Ok(entries.into_iter().flatten().collect())
+}
+
+/// The number of slashes in the cleaned path.
+fn depth(path: &Path) -> usize {
+    let names = path.components().fold(0usize, |names, component| match component {
+        Component::Normal(_) => names + 1,
+        Component::ParentDir => names.saturating_sub(1),
+        _ => names,
+    });
+    if path.has_root() { names.max(1) } else { names.saturating_sub(1) }
+}
+
+fn oci_mount(mount: &Mount, idmap: bool) -> oci::Mount {
+    let mut options = mount.options.clone();
+    if idmap && !options.iter().any(|option| option == "idmap" || option == "ridmap") {
+        let by_option = options.iter().rev().find_map(|option| match option.as_str() {
+            "bind" => Some("idmap"),
+            "rbind" => Some("ridmap"),
+            _ => None,
+        });
+        let by_type = (mount.fs_type.as_deref() == Some("bind")).then_some("idmap");
+        options.extend(by_option.or(by_type).map(String::from));
+    }
+    let mut entry = oci::Mount::default();
+    entry
+        .set_destination(mount.container_path.clone())
+        .set_source(Some(mount.host_path.clone()))
+        .set_typ(mount.fs_type.clone())
+        .set_options(Some(options).filter(|options| !options.is_empty()));
+    entry
+}
+
+fn oci_hook(hook: &Hook) -> oci::Hook {
+    let env = if hook.env.is_empty() { vec![DEFAULT_HOOK_ENV.into()] } else { hook.env.clone() };
+    let mut entry = oci::Hook::default();
+    entry
+        .set_path(hook.path.clone())
+        .set_args(Some(hook.args.clone()).filter(|args| !args.is_empty()))
+        .set_env(Some(env))
+        .set_timeout(hook.timeout);
+    entry
+}

@@ -1,0 +1,126 @@
+//! `config.json` on disk, and the history beside it that lets an edit be made again from the
+//! original, where a second edit on top of the first would count its peers as own GPUs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::revert::revert;
+use super::{Document, View};
+use crate::files::{self, Access};
+
+pub const MAX_CONFIG_BYTES: u64 = 16 << 20;
+
+/// Marks our output, and names its history file.
+const MARK: &str = "io.gpushim.history";
+/// A new history never overwrites the one that `config.json` still names, so a kill between the
+/// two writes leaves a pair that agrees.
+const HISTORY_NAMES: [&str; 2] = ["gpushim-history-1.json", "gpushim-history-2.json"];
+const HISTORY_FORMAT: u32 = 1;
+
+#[derive(Deserialize, Serialize)]
+struct History<'a> {
+    format: u32,
+    #[serde(borrow)]
+    original: &'a RawValue,
+    #[serde(borrow)]
+    edited: &'a RawValue,
+}
+
+pub struct Bundle {
+    path: PathBuf,
+    /// The configuration without any earlier edit of ours.
+    original: Vec<u8>,
+    pub view: View,
+    earlier: Option<EarlierEdit>,
+}
+
+struct EarlierEdit {
+    history_name: &'static str,
+    on_disk: Vec<u8>,
+}
+
+impl Bundle {
+    /// `bytes` is the content of the configuration at `path`.
+    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let view = parse_view(bytes)?;
+        let mark = view.annotations.get(MARK).map(String::as_str);
+        let Some(history_name) = HISTORY_NAMES.into_iter().find(|name| Some(*name) == mark) else {
+            return Ok(Self { path: path.into(), original: bytes.into(), view, earlier: None });
+        };
+        let original = recover(&path.with_file_name(history_name), bytes).with_context(|| {
+            format!(
+                "gpushim edited this file before and needs {history_name} beside it to do so \
+                 again; copy that along, or make the bundle anew"
+            )
+        })?;
+        let earlier = Some(EarlierEdit { history_name, on_disk: bytes.into() });
+        Ok(Self { path: path.into(), view: parse_view(&original)?, original, earlier })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The original, to be edited and handed to `save`.
+    pub fn document(&self) -> Result<Document> {
+        Document::parse(&self.original)
+    }
+
+    /// Replaces the file with `edited`, unless it holds just that already.
+    pub fn save(&self, mut edited: Document) -> Result<()> {
+        let mut marked = |history_name: &str| {
+            edited.set(&["annotations", MARK], &history_name)?;
+            edited.to_bytes()
+        };
+        let mut history_name = HISTORY_NAMES[0];
+        if let Some(earlier) = &self.earlier {
+            if marked(earlier.history_name)? == earlier.on_disk {
+                return Ok(());
+            }
+            history_name = HISTORY_NAMES[usize::from(earlier.history_name == history_name)];
+        }
+        let bytes = marked(history_name)?;
+        let history = serde_json::to_vec(&History {
+            format: HISTORY_FORMAT,
+            original: serde_json::from_slice(&self.original)?,
+            edited: serde_json::from_slice(&bytes)?,
+        })?;
+        let history_path = self.path.with_file_name(history_name);
+        files::replace(&history_path, &history, Access::same_as(&self.path)?)?;
+        self.write(&bytes).inspect_err(|_| {
+            let _ = fs::remove_file(&history_path);
+        })
+    }
+
+    /// Takes an earlier edit back out, if there is one.
+    pub fn restore(&self) -> Result<()> {
+        if self.earlier.is_some() { self.write(&self.original) } else { Ok(()) }
+    }
+
+    fn write(&self, bytes: &[u8]) -> Result<()> {
+        files::replace(&self.path, bytes, Access::same_as(&self.path)?)?;
+        if let Some(earlier) = &self.earlier {
+            let _ = fs::remove_file(self.path.with_file_name(earlier.history_name));
+        }
+        Ok(())
+    }
+}
+
+fn parse_view(bytes: &[u8]) -> Result<View> {
+    // serde would also read a struct from a list.
+    ensure!(bytes.trim_ascii_start().starts_with(b"{"), "it does not start with a JSON object");
+    Ok(serde_json::from_slice(bytes)?)
+}
+
+fn recover(history_path: &Path, current: &[u8]) -> Result<Vec<u8>> {
+    let bytes = files::read(history_path, 4 * MAX_CONFIG_BYTES)?;
+    let history: History = serde_json::from_slice(&bytes)?;
+    ensure!(history.format == HISTORY_FORMAT, "it is from a newer gpushim");
+    let original =
+        revert(serde_json::from_slice(current)?, history.edited, Some(history.original))?;
+    Ok(original.unwrap_or_default().get().into())
+}

@@ -1,0 +1,73 @@
+//! Reading a file within a limit, and replacing one in a single step.
+
+use std::ffi::OsStr;
+use std::fs::{File, OpenOptions, Permissions};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::Path;
+
+use nix::fcntl::{OFlag, openat, renameat};
+use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, unlinkat};
+
+/// Reads a regular file of at most `limit` bytes. A FIFO is refused, and never waited for.
+pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let file = OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    if metadata.len() > limit {
+        return Err(io::Error::other(format!("it is over the limit of {} MiB", limit >> 20)));
+    }
+    let mut bytes = Vec::with_capacity(metadata.len() as usize);
+    file.take(metadata.len()).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// The mode and owner of a file that is written.
+#[derive(Clone, Copy)]
+pub struct Access {
+    mode: u32,
+    owner: Option<(u32, u32)>,
+}
+
+impl Access {
+    pub const PRIVATE: Self = Self { mode: 0o600, owner: None };
+    pub const PUBLIC: Self = Self { mode: 0o644, owner: None };
+
+    pub fn same_as(path: &Path) -> io::Result<Self> {
+        let metadata = path.metadata()?;
+        let owner = Some((metadata.uid(), metadata.gid()));
+        Ok(Self { mode: metadata.mode() & 0o777, owner })
+    }
+}
+
+/// Writes `path` by rename, so that a reader sees the old content or the new.
+pub fn replace(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    replace_in(File::open(dir)?, name, bytes, access)
+}
+
+/// As `replace`, in an open folder. A link at `name` is replaced, never followed.
+pub fn replace_in(dir: impl AsFd, name: &OsStr, bytes: &[u8], access: Access) -> io::Result<()> {
+    // Random, as process IDs repeat across the namespaces that can share one folder.
+    let draft = format!(".gpushim-{:016x}", RandomState::new().hash_one(name));
+    let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+    let mut file = File::from(openat(&dir, &*draft, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
+    let mut publish = || {
+        file.write_all(bytes)?;
+        if let Some((uid, gid)) = access.owner {
+            // Only root can give a file away; anyone else's copy is theirs.
+            let _ = fchown(&file, Some(uid), Some(gid));
+        }
+        file.set_permissions(Permissions::from_mode(access.mode))?;
+        Ok(renameat(&dir, &*draft, &dir, name)?)
+    };
+    publish().inspect_err(|_| {
+        let _ = unlinkat(&dir, &*draft, UnlinkatFlags::NoRemoveDir);
+    })
+}

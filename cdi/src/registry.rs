@@ -1,0 +1,193 @@
+//! The spec files in a list of folders, and which of them defines a name.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use anyhow::{Result, bail};
+use memchr::memmem;
+use serde::Serialize;
+
+use crate::{ContainerEdits, QualifiedName, Spec, files};
+
+const MAX_SPEC_BYTES: u64 = 16 << 20;
+
+#[derive(Debug)]
+pub struct SpecFile {
+    pub path: PathBuf,
+    pub spec: Spec,
+    /// The folder's place in the list. A later folder wins.
+    priority: usize,
+}
+
+/// A file or folder that was left out.
+#[derive(Debug, Serialize)]
+pub struct Problem {
+    pub path: PathBuf,
+    pub error: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.path.display(), self.error)
+    }
+}
+
+/// Indices into `Registry::files` and that file's devices.
+#[derive(Debug)]
+struct Definition {
+    file: usize,
+    device: usize,
+    /// Two files of one folder that both define the name, which makes it unusable.
+    conflict: Option<(usize, usize)>,
+}
+
+#[derive(Debug, Default)]
+pub struct Registry {
+    dirs: Vec<PathBuf>,
+    files: Vec<SpecFile>,
+    definitions: BTreeMap<String, Definition>,
+    problems: Vec<Problem>,
+}
+
+impl Registry {
+    pub fn load_all(dirs: &[PathBuf]) -> Self {
+        Self::load_matching(dirs, |_| true)
+    }
+
+    /// Parses only the files whose bytes mention the vendor of one of `names`.
+    pub fn load_for(dirs: &[PathBuf], names: &[QualifiedName]) -> Self {
+        let vendors: HashSet<&str> = names.iter().map(QualifiedName::vendor).collect();
+        if vendors.is_empty() {
+            return Self::default();
+        }
+        let finders: Vec<_> = vendors.into_iter().map(memmem::Finder::new).collect();
+        Self::load_matching(dirs, |bytes| finders.iter().any(|vendor| vendor.find(bytes).is_some()))
+    }
+
+    fn load_matching(dirs: &[PathBuf], wanted: impl Fn(&[u8]) -> bool) -> Self {
+        let mut registry = Self { dirs: dirs.to_vec(), ..Self::default() };
+        for (priority, dir) in dirs.iter().enumerate() {
+            for path in registry.candidates_in(dir) {
+                match read_spec(&path, &wanted) {
+                    Ok(Some(spec)) => registry.add(SpecFile { path, spec, priority }),
+                    Ok(None) => {}
+                    Err(error) => {
+                        registry.problems.push(Problem { path, error: format!("{error:#}") });
+                    }
+                }
+            }
+        }
+        registry
+    }
+
+    fn candidates_in(&mut self, dir: &Path) -> Vec<PathBuf> {
+        let entries = fs::read_dir(dir).inspect_err(|error| {
+            if error.kind() != ErrorKind::NotFound {
+                self.problems.push(Problem { path: dir.into(), error: error.to_string() });
+            }
+        });
+        let mut paths: Vec<PathBuf> = (entries.into_iter().flatten().flatten())
+            .filter(|entry| !entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .map(|entry| entry.path())
+            .filter(|path| {
+                let near =
+                    |known: &&str| path.extension().is_some_and(|e| e.eq_ignore_ascii_case(known));
+                ["json", "yaml", "yml"].iter().any(near)
+            })
+            .collect();
+        paths.sort();
+        paths
+    }
+
+    fn add(&mut self, spec_file: SpecFile) {
+        let file = self.files.len();
+        for (device, named) in spec_file.spec.devices.iter().enumerate() {
+            let name = format!("{}={}", spec_file.spec.kind, named.name);
+            let fresh = Definition { file, device, conflict: None };
+            self.definitions
+                .entry(name)
+                .and_modify(|known| {
+                    if self.files[known.file].priority == spec_file.priority {
+                        known.conflict = Some((known.file, file));
+                    } else {
+                        (known.file, known.device) = (file, device);
+                    }
+                })
+                .or_insert(fresh);
+        }
+        self.files.push(spec_file);
+    }
+
+    pub fn problems(&self) -> &[Problem] {
+        &self.problems
+    }
+
+    /// Every defined name, with its file or the conflict over it.
+    pub fn names(&self) -> impl Iterator<Item = (&str, Result<&SpecFile>)> {
+        self.definitions.iter().map(|(name, known)| (name.as_str(), self.file_of(name, known)))
+    }
+
+    pub fn defines(&self, name: &QualifiedName) -> bool {
+        self.definitions.contains_key(&name.to_string())
+    }
+
+    /// For each name, its file and its edits. A file's common edits come with its first device.
+    pub fn edits_for(&self, names: &[QualifiedName]) -> Result<Vec<(&SpecFile, ContainerEdits)>> {
+        let mut used_files = HashSet::new();
+        let resolve = |name: &QualifiedName| {
+            let Some((key, known)) = self.definitions.get_key_value(&name.to_string()) else {
+                bail!("{name}: {}", self.why_unresolved(name));
+            };
+            let file = self.file_of(key, known)?;
+            let mut edits = ContainerEdits::default();
+            if used_files.insert(known.file) {
+                edits.append(file.spec.container_edits.clone());
+            }
+            edits.append(file.spec.devices[known.device].container_edits.clone());
+            Ok((file, edits))
+        };
+        names.iter().map(resolve).collect()
+    }
+
+    fn file_of(&self, name: &str, known: &Definition) -> Result<&SpecFile> {
+        if let Some((first, second)) = known.conflict {
+            bail!(
+                "{name} is defined by both {} and {}; remove it from one",
+                self.files[first].path.display(),
+                self.files[second].path.display()
+            );
+        }
+        Ok(&self.files[known.file])
+    }
+
+    fn why_unresolved(&self, name: &QualifiedName) -> String {
+        const SHOWN_NAMES: usize = 12;
+        let dirs: Vec<_> = self.dirs.iter().map(|dir| dir.to_string_lossy()).collect();
+        let mut reason = format!("no CDI spec defines it (searched {})", dirs.join(", "));
+        let of_vendor = |file: &&SpecFile| file.spec.kind.split('/').next() == Some(name.vendor());
+        for SpecFile { path, spec, .. } in self.files.iter().filter(of_vendor) {
+            let mut names: Vec<&str> =
+                spec.devices.iter().take(SHOWN_NAMES).map(|device| &*device.name).collect();
+            names.extend((spec.devices.len() > SHOWN_NAMES).then_some("..."));
+            reason += &format!("; {} has only {}={}", path.display(), spec.kind, names.join(","));
+        }
+        for problem in &self.problems {
+            reason += &format!("; {problem}");
+        }
+        reason + "; correct the name or the spec (`gpushimctl list` shows the names)"
+    }
+}
+
+fn read_spec(path: &Path, wanted: impl Fn(&[u8]) -> bool) -> Result<Option<Spec>> {
+    let bytes = files::read(path, MAX_SPEC_BYTES)?;
+    if !wanted(&bytes) {
+        return Ok(None);
+    }
+    // The engines skip such a file without a word, and we must agree with them on what a name means.
+    if !path.extension().is_some_and(|extension| extension == "json" || extension == "yaml") {
+        bail!("only names that end in .json or .yaml are read; rename it");
+    }
+    Spec::parse(&bytes).map(Some)
+}

@@ -1,0 +1,187 @@
+//! The CDI format. As in the reference library, an empty string or list is the same as none.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Spec {
+    pub cdi_version: String,
+    pub kind: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub annotations: BTreeMap<String, String>,
+    pub devices: Vec<Device>,
+    /// Applied once if any of the devices is.
+    #[serde(skip_serializing_if = "is_default")]
+    pub container_edits: ContainerEdits,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Device {
+    pub name: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub annotations: BTreeMap<String, String>,
+    pub container_edits: ContainerEdits,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct ContainerEdits {
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub device_nodes: Vec<DeviceNode>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub net_devices: Vec<NetDevice>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub hooks: Vec<Hook>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mounts: Vec<Mount>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub intel_rdt: Option<IntelRdt>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub additional_gids: Vec<u32>,
+}
+
+impl ContainerEdits {
+    pub fn is_empty(&self) -> bool {
+        is_default(self)
+    }
+
+    pub fn append(&mut self, other: Self) {
+        self.env.extend(other.env);
+        self.device_nodes.extend(other.device_nodes);
+        self.net_devices.extend(other.net_devices);
+        self.hooks.extend(other.hooks);
+        self.mounts.extend(other.mounts);
+        self.intel_rdt = other.intel_rdt.or(self.intel_rdt.take());
+        self.additional_gids.extend(other.additional_gids);
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct DeviceNode {
+    pub path: PathBuf,
+    #[serde(skip_serializing_if = "is_default")]
+    pub host_path: Option<PathBuf>,
+    #[serde(rename = "type", skip_serializing_if = "is_default")]
+    pub node_type: Option<NodeType>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub major: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub minor: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub file_mode: Option<u32>,
+    /// Letters of `rwm`, or `none`. Empty means `rwm`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub permissions: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub uid: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gid: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub enum NodeType {
+    #[serde(rename = "b")]
+    Block,
+    #[serde(rename = "c")]
+    Char,
+    #[serde(rename = "u")]
+    Unbuffered,
+    #[serde(rename = "p")]
+    Fifo,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Mount {
+    pub host_path: PathBuf,
+    pub container_path: PathBuf,
+    #[serde(skip_serializing_if = "is_default")]
+    pub options: Vec<String>,
+    #[serde(rename = "type", skip_serializing_if = "is_default")]
+    pub fs_type: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Hook {
+    pub hook_name: HookStage,
+    pub path: PathBuf,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub env: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub timeout: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum HookStage {
+    Prestart,
+    CreateRuntime,
+    CreateContainer,
+    StartContainer,
+    Poststart,
+    Poststop,
+}
+
+impl HookStage {
+    pub const ALL: [Self; 6] = [
+        Self::Prestart,
+        Self::CreateRuntime,
+        Self::CreateContainer,
+        Self::StartContainer,
+        Self::Poststart,
+        Self::Poststop,
+    ];
+
+    /// The stage's key in a bundle's `hooks`.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Prestart => "prestart",
+            Self::CreateRuntime => "createRuntime",
+            Self::CreateContainer => "createContainer",
+            Self::StartContainer => "startContainer",
+            Self::Poststart => "poststart",
+            Self::Poststop => "poststop",
+        }
+    }
+}
+
+/// Spelled as in a bundle, so that it is written there as it stands.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct IntelRdt {
+    #[serde(rename = "closID", skip_serializing_if = "is_default")]
+    pub clos_id: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub schemata: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub l3_cache_schema: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mem_bw_schema: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub enable_monitoring: bool,
+    #[serde(rename = "enableCMT", skip_serializing_if = "is_default")]
+    pub enable_cmt: bool,
+    #[serde(rename = "enableMBM", skip_serializing_if = "is_default")]
+    pub enable_mbm: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct NetDevice {
+    pub host_interface_name: String,
+    pub name: String,
+}

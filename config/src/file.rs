@@ -1,0 +1,195 @@
+//! `config.toml`.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ipnet::Ipv4Net;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use toml::de::DeTable;
+
+use crate::{Glob, LinkMode, Permission, Rdma};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// The file that this was read from, for messages.
+    #[serde(skip)]
+    pub path: PathBuf,
+    pub runtimes: Vec<PathBuf>,
+    pub cdi_dirs: Vec<PathBuf>,
+    pub cni_dirs: Vec<PathBuf>,
+    pub driver_root: PathBuf,
+    pub defaults: Defaults,
+    pub rdma: RdmaOffer,
+    #[serde(rename = "network")]
+    pub networks: Vec<Network>,
+    pub kubernetes: Kubernetes,
+}
+
+/// What a container with a GPU gets without asking.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Defaults {
+    pub rdma: Rdma,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RdmaOffer {
+    pub devices: Vec<Glob>,
+}
+
+/// A host interface that containers may have a child of.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Network {
+    pub interface: Glob,
+    #[serde(default)]
+    pub mode: LinkMode,
+    #[serde(deserialize_with = "subnet")]
+    pub subnet: Ipv4Net,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Kubernetes {
+    pub kubelet_dir: PathBuf,
+    pub system_namespaces: Vec<String>,
+    #[serde(rename = "grant")]
+    pub grants: Vec<Grant>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    pub namespaces: Vec<Glob>,
+    pub allow: Vec<Permission>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let paths = |paths: &[&str]| paths.iter().map(PathBuf::from).collect();
+        Self {
+            path: Self::DEFAULT_PATH.into(),
+            runtimes: paths(&["runc", "crun", "youki"]),
+            cdi_dirs: paths(&["/etc/cdi", "/var/run/cdi"]),
+            cni_dirs: paths(&["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"]),
+            driver_root: "/".into(),
+            defaults: Defaults::default(),
+            rdma: RdmaOffer::default(),
+            networks: Vec::new(),
+            kubernetes: Kubernetes::default(),
+        }
+    }
+}
+
+impl Default for RdmaOffer {
+    fn default() -> Self {
+        Self { devices: vec![Glob::any()] }
+    }
+}
+
+impl RdmaOffer {
+    pub fn includes(&self, device: &str) -> bool {
+        self.devices.iter().any(|glob| glob.matches_ignoring_case(device))
+    }
+}
+
+impl Default for Kubernetes {
+    fn default() -> Self {
+        Self {
+            kubelet_dir: "/var/lib/kubelet".into(),
+            system_namespaces: vec!["kube-system".into(), "nvidia-device-plugin".into()],
+            grants: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    const DEFAULT_PATH: &str = "/etc/gpushim/config.toml";
+
+    fn locate() -> PathBuf {
+        let named = env::var_os("GPUSHIM_CONFIG").filter(|path| !path.is_empty());
+        named.map_or_else(|| Self::DEFAULT_PATH.into(), PathBuf::from)
+    }
+
+    pub fn load() -> Result<Self> {
+        let path = Self::locate();
+        let config = match fs::read_to_string(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
+            text => text.map_err(Into::into).and_then(|text| Self::parse(&text)),
+        };
+        let config = config.with_context(|| path.display().to_string())?;
+        Ok(Self { path, ..config })
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        let config: Self = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message().trim())
+        })?;
+        config.validate()?;
+        Ok(config)
+    }
+
+    /// The defaults, with whatever `runtimes` can still be read from a broken file: a container
+    /// can only be stopped by the runtime that started it.
+    pub fn salvage() -> Self {
+        let path = Self::locate();
+        let bytes = fs::read(&path).unwrap_or_default();
+        Self { path, ..Self::salvage_from(&String::from_utf8_lossy(&bytes)) }
+    }
+
+    pub fn salvage_from(text: &str) -> Self {
+        let (table, _errors) = DeTable::parse_recoverable(text);
+        let listed = table.get_ref().get("runtimes").and_then(|value| value.get_ref().as_array());
+        let runtimes = listed.into_iter().flatten().filter_map(|name| name.get_ref().as_str());
+        let config = Self { runtimes: runtimes.map(PathBuf::from).collect(), ..Self::default() };
+        if config.validate().is_ok() { config } else { Self::default() }
+    }
+
+    /// The entry that offers `interface`, if one does.
+    pub fn network_for(&self, interface: &str) -> Option<&Network> {
+        self.networks.iter().find(|listed| listed.interface.matches(interface))
+    }
+
+    /// Engines start us in the bundle's folder, where a relative path must never be looked up.
+    fn validate(&self) -> Result<()> {
+        ensure!(!self.runtimes.is_empty(), "runtimes is empty; list one, such as \"runc\"");
+        for runtime in &self.runtimes {
+            ensure!(
+                runtime.is_absolute() || runtime.parent() == Some(Path::new("")),
+                "runtimes: {runtime:?} must be a plain name or an absolute path"
+            );
+        }
+        let folders = [
+            ("cdi_dirs", self.cdi_dirs.as_slice()),
+            ("cni_dirs", &self.cni_dirs),
+            ("driver_root", std::slice::from_ref(&self.driver_root)),
+            ("kubelet_dir", std::slice::from_ref(&self.kubernetes.kubelet_dir)),
+        ];
+        for (key, paths) in folders {
+            for path in paths {
+                ensure!(path.is_absolute(), "{key}: {path:?} must be an absolute path");
+            }
+        }
+        Ok(())
+    }
+}
+
+fn subnet<'de, D: Deserializer<'de>>(input: D) -> Result<Ipv4Net, D::Error> {
+    let text = String::deserialize(input)?;
+    match text.trim().parse::<Ipv4Net>() {
+        Ok(subnet) if subnet == subnet.trunc() => Ok(subnet),
+        Ok(subnet) => Err(D::Error::custom(format!(
+            "subnet {subnet} has host bits set; write \"{}\"",
+            subnet.trunc()
+        ))),
+        Err(_) => Err(D::Error::custom(format!(
+            "subnet {text:?} is not an IPv4 network such as \"10.200.0.0/16\""
+        ))),
+    }
+}

@@ -1,0 +1,27 @@
+//! gpushim's configuration file, and the values that a request can take.
+
+mod file;
+mod glob;
+mod gpus;
+mod pci;
+mod values;
+pub mod words;
+
+pub use file::{Config, Defaults, Grant, Kubernetes, Network, RdmaOffer};
+pub use glob::Glob;
+pub use gpus::{GpuSelector, Gpus};
+pub use pci::PciAddress;
+pub use values::{LinkMode, Mps, Net, Peers, Permission, Rdma};
+
+/// Reads a type from a string through its `FromStr`, so that a file and an annotation agree.
+macro_rules! deserialize_from_str {
+    ($($name:ty),+) => {$(
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                String::deserialize(input)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    )+};
+}
+
+deserialize_from_str!(Glob, LinkMode, PciAddress, Permission, Rdma);

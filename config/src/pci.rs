@@ -1,0 +1,54 @@
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result};
+use serde::{Serialize, Serializer};
+
+/// A PCI function's address. The order of these is "PCI order".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PciAddress {
+    domain: u32,
+    bus: u8,
+    device: u8,
+    function: u8,
+}
+
+impl PciAddress {
+    fn parse(text: &str) -> Option<Self> {
+        let hex = |digits: &str| {
+            let plain = digits.bytes().all(|b| b.is_ascii_hexdigit());
+            u32::from_str_radix(digits, 16).ok().filter(|_| plain)
+        };
+        let byte = |digits, max| u8::try_from(hex(digits)?).ok().filter(|value| *value <= max);
+        let (slot, function) = text.split_once('.')?;
+        let (bus, device) = slot.rsplit_once(':')?;
+        let (domain, bus) = bus.split_once(':').unwrap_or(("0", bus));
+        Some(Self {
+            domain: hex(domain)?,
+            bus: byte(bus, 0xff)?,
+            device: byte(device, 0x1f)?,
+            function: byte(function, 7)?,
+        })
+    }
+}
+
+/// Takes the spellings of sysfs (`0000:3b:00.0`), NVML (`00000000:3B:00.0`) and lspci (`3b:00.0`).
+impl FromStr for PciAddress {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text).with_context(|| format!("{text:?} is not a PCI address"))
+    }
+}
+
+impl fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
+    }
+}
+
+impl Serialize for PciAddress {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(self)
+    }
+}

@@ -1,0 +1,139 @@
+//! The values of every request key but `gpus`, and the configuration's keywords.
+
+use std::str::FromStr;
+
+use anyhow::{Error, Result, ensure};
+
+use crate::words::{Choice, choose, keyword};
+
+/// The GPUs that a container may reach over CUDA IPC, beside its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Peers {
+    #[default]
+    None,
+    Nvlink,
+    All,
+}
+
+impl FromStr for Peers {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        keyword(text, &[("none", Self::None), ("nvlink", Self::Nvlink), ("all", Self::All)])
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Rdma {
+    #[default]
+    None,
+    Nearest,
+    All,
+    /// `Nearest` where that can work, and nothing elsewhere.
+    Auto,
+    /// Device names, in lower case.
+    Named(Vec<String>),
+}
+
+impl FromStr for Rdma {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let keywords = [
+            ("none", Self::None),
+            ("nearest", Self::Nearest),
+            ("all", Self::All),
+            ("auto", Self::Auto),
+        ];
+        Ok(match choose(&text.to_lowercase(), &keywords)? {
+            Choice::Keyword(value) => value,
+            Choice::List(names) => Self::Named(names.into_iter().map(String::from).collect()),
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Net {
+    None,
+    /// The interfaces of the chosen RDMA devices.
+    Nearest,
+    Named(Vec<String>),
+}
+
+impl FromStr for Net {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match choose(text, &[("none", Self::None), ("nearest", Self::Nearest)])? {
+            Choice::Keyword(value) => Ok(value),
+            Choice::List(names) => names
+                .into_iter()
+                .map(|name| {
+                    ensure!(
+                        name.len() < 16 && !name.contains(['/', ':']),
+                        "{name:?} is not an interface name; `ip link` lists them"
+                    );
+                    Ok(name.to_owned())
+                })
+                .collect::<Result<_>>()
+                .map(Self::Named),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mps {
+    #[default]
+    Off,
+    On,
+}
+
+impl FromStr for Mps {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        keyword(text, &[("on", Self::On), ("off", Self::Off)])
+    }
+}
+
+/// The kind of child link that a container gets of a host interface.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LinkMode {
+    #[default]
+    Macvlan,
+}
+
+impl FromStr for LinkMode {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        keyword(text, &[("macvlan", Self::Macvlan)])
+    }
+}
+
+/// What a Kubernetes grant allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permission {
+    Gpus,
+    Peers,
+    Rdma,
+    Net,
+    Mps,
+    Cdi,
+}
+
+impl FromStr for Permission {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let keywords = [
+            ("gpus", Self::Gpus),
+            ("peers", Self::Peers),
+            ("rdma", Self::Rdma),
+            ("net", Self::Net),
+            ("mps", Self::Mps),
+            ("cdi", Self::Cdi),
+        ];
+        keyword(text, &keywords)
+    }
+}

@@ -1,0 +1,185 @@
+//! `gpushimctl list`: the node as a request sees it.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use gpushim::node::network::interfaces;
+use gpushim::node::nvidia::{self, Gpu};
+use gpushim::node::rdma::{Fabric, Port};
+use gpushim::plan::pairing::pair;
+use gpushim::plan::rdma_obstacle;
+use gpushim_cdi::Registry;
+use gpushim_config::{Config, PciAddress, words};
+use serde::Serialize;
+
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON.
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Listing {
+    driver: Option<String>,
+    gpus: Vec<GpuRow>,
+    rdma: Vec<RdmaRow>,
+    interfaces: Vec<InterfaceRow>,
+    cdi: Vec<CdiRow>,
+    problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct GpuRow {
+    index: usize,
+    uuid: String,
+    pci: PciAddress,
+    model: String,
+    node: PathBuf,
+    /// Indices, whether joined directly or through NVSwitch.
+    nvlink: Vec<usize>,
+    nearest_rdma: Option<String>,
+}
+
+#[derive(Serialize)]
+struct RdmaRow {
+    name: String,
+    pci: Option<PciAddress>,
+    node: Option<PathBuf>,
+    ports: Vec<Port>,
+    /// Why it cannot be given.
+    obstacle: Option<String>,
+}
+
+#[derive(Serialize)]
+struct InterfaceRow {
+    name: String,
+    up: bool,
+    address: Option<String>,
+    /// Set if the configuration offers the interface to containers.
+    subnet: Option<String>,
+}
+
+#[derive(Serialize)]
+struct CdiRow {
+    name: String,
+    file: PathBuf,
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    // The rest of the node is worth showing when the driver is broken; the failure comes last.
+    let ((gpus, driver), failure) = match nvidia::current(config) {
+        Ok(found) => (found, None),
+        Err(error) => (Default::default(), Some(error)),
+    };
+    let fabric = Fabric::read(driver.as_ref());
+    let mut listing = Listing {
+        driver: driver.map(|driver| driver.version),
+        gpus: gpu_rows(&gpus, &fabric, config),
+        rdma: rdma_rows(&fabric, config),
+        interfaces: interface_rows(config)?,
+        cdi: Vec::new(),
+        problems: Vec::new(),
+    };
+    let registry = Registry::load_all(&config.cdi_dirs);
+    for (name, file) in registry.names() {
+        match file {
+            Ok(file) => listing.cdi.push(CdiRow { name: name.into(), file: file.path.clone() }),
+            Err(conflict) => listing.problems.push(conflict.to_string()),
+        }
+    }
+    listing.problems.extend(registry.problems().iter().map(ToString::to_string));
+
+    if args.json { output::json(&listing) } else { print(listing) }?;
+    failure.map_or(Ok(()), Err)
+}
+
+fn gpu_rows(gpus: &[Gpu], fabric: &Fabric, config: &Config) -> Vec<GpuRow> {
+    let usable: Vec<_> =
+        fabric.devices.iter().filter(|d| rdma_obstacle(d, config).is_none()).collect();
+    let pairs = pair(&fabric.gpu_places, &usable);
+    let row = |(index, Gpu { facts, node }): (usize, &Gpu)| GpuRow {
+        index,
+        uuid: facts.uuid.clone(),
+        pci: facts.pci,
+        model: facts.model.clone(),
+        node: node.on_host().into(),
+        nvlink: (0..gpus.len()).filter(|other| facts.is_linked_to(&gpus[*other].facts)).collect(),
+        nearest_rdma: pairs.get(&facts.pci).map(|(device, _)| device.name.clone()),
+    };
+    gpus.iter().enumerate().map(row).collect()
+}
+
+fn rdma_rows(fabric: &Fabric, config: &Config) -> Vec<RdmaRow> {
+    let rows = fabric.devices.iter().map(|device| RdmaRow {
+        name: device.name.clone(),
+        pci: device.place.address,
+        node: device.node.as_ref().map(|node| node.path.clone()),
+        ports: device.ports.clone(),
+        obstacle: rdma_obstacle(device, config),
+    });
+    rows.collect()
+}
+
+fn interface_rows(config: &Config) -> Result<Vec<InterfaceRow>> {
+    let rows = interfaces()?.into_iter().map(|interface| InterfaceRow {
+        subnet: config.network_for(&interface.name).map(|listed| listed.subnet.to_string()),
+        up: interface.up,
+        address: interface.address.map(|address| address.to_string()),
+        name: interface.name,
+    });
+    // A busy node has a veth without an address for every container.
+    Ok(rows
+        .filter(|row| row.name != "lo" && (row.address.is_some() || row.subnet.is_some()))
+        .collect())
+}
+
+fn print(listing: Listing) -> Result<()> {
+    fn or_dash(value: Option<impl ToString>) -> String {
+        value.map(|value| value.to_string()).filter(|text| !text.is_empty()).unwrap_or("-".into())
+    }
+    let title = listing.driver.map_or("GPUs".into(), |version| format!("GPUs (driver {version})"));
+    let gpus = listing.gpus.into_iter().map(|gpu| {
+        let nvlink = or_dash(Some(words::join(gpu.nvlink, ",")));
+        let node = gpu.node.display().to_string();
+        [
+            gpu.index.to_string(),
+            gpu.uuid,
+            gpu.pci.to_string(),
+            gpu.model,
+            node,
+            nvlink,
+            or_dash(gpu.nearest_rdma),
+        ]
+    });
+    output::table(&title, ["INDEX", "UUID", "PCI", "MODEL", "NODE", "NVLINK", "RDMA"], gpus)?;
+
+    let rdma = listing.rdma.into_iter().map(|device| {
+        let links = words::join(device.ports.iter().map(|port| port.link_layer), ",");
+        let interfaces =
+            words::join(device.ports.iter().filter_map(|port| port.interface.as_ref()), ",");
+        let node = or_dash(device.node.as_ref().map(|node| node.display()));
+        let state = device.obstacle.unwrap_or("active".into());
+        [device.name, or_dash(device.pci), links, node, or_dash(Some(interfaces)), state]
+    });
+    output::table("RDMA devices", ["NAME", "PCI", "LINK", "NODE", "INTERFACE", "STATE"], rdma)?;
+
+    let interfaces = listing.interfaces.into_iter().map(|interface| {
+        let state = if interface.up { "up" } else { "down" };
+        [
+            interface.name,
+            state.into(),
+            or_dash(interface.address),
+            interface.subnet.unwrap_or("not offered".into()),
+        ]
+    });
+    output::table("Interfaces", ["NAME", "STATE", "ADDRESS", "CONTAINER SUBNET"], interfaces)?;
+
+    let cdi =
+        listing.cdi.into_iter().map(|device| [device.name, device.file.display().to_string()]);
+    output::table("CDI devices", ["NAME", "FILE"], cdi)?;
+    listing.problems.iter().try_for_each(|problem| output::line(&format!("warning: {problem}")))
+}

@@ -1,0 +1,78 @@
+//! Writing a plan into a bundle.
+
+use std::path::Path;
+
+use anyhow::Result;
+use gpushim_cdi::bundle::{Document, view};
+use oci_spec::runtime::{PosixRlimitBuilder, PosixRlimitType};
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::container::Container;
+use crate::hook::Hook;
+use crate::plan::Plan;
+use crate::record::Records;
+
+/// `program` is this binary, which the hooks call.
+pub fn apply(
+    plan: &Plan,
+    container: &Container,
+    records: &Records,
+    program: &Path,
+    bundle: &mut Document,
+) -> Result<()> {
+    let mut edits = plan.edits.clone();
+    let mut hooks = Vec::new();
+    if let Some(mount) = &plan.driver {
+        edits.mounts.push(mount.tmpfs());
+        hooks.push(Hook::Driver { root: container.root.clone(), mount: mount.clone() });
+    }
+    let interfaces = !plan.interfaces.is_empty();
+    if interfaces {
+        let namespace = container.bundle.namespace("network");
+        hooks.push(Hook::Attach {
+            records: records.clone(),
+            interfaces: plan.interfaces.clone(),
+            owns_namespace: namespace
+                .is_some_and(|namespace| namespace.path.as_os_str().is_empty()),
+        });
+    }
+    hooks.push(Hook::Release { records: records.clone(), interfaces });
+    for hook in hooks {
+        edits.hooks.push(hook.to_cdi(program)?);
+    }
+
+    if let Some(size) = &plan.shm_size {
+        resize_shm(bundle, size)?;
+    }
+    if let Some(bytes) = plan.memlock {
+        limit_memlock(bundle, &["process", "rlimits"], bytes)?;
+    }
+    edits.apply(bundle)
+}
+
+/// Adds a memlock limit to the list at `path`, unless it has one.
+pub fn limit_memlock(document: &mut Document, path: &[&str], bytes: u64) -> Result<()> {
+    let limits: Vec<view::Rlimit> = document.get(path)?;
+    if limits.iter().any(view::Rlimit::is_memlock) {
+        return Ok(());
+    }
+    let limit = PosixRlimitBuilder::default().typ(PosixRlimitType::RlimitMemlock);
+    document.extend(path, [limit.soft(bytes).hard(bytes).build()?])
+}
+
+/// Changes the one option, so that the mount's other fields and its place stay.
+fn resize_shm(bundle: &mut Document, size: &str) -> Result<()> {
+    let mut mounts: Vec<Box<RawValue>> = bundle.get(&["mounts"])?;
+    for raw in mounts.iter_mut().rev() {
+        let mut mount: view::Mount = serde_json::from_str(raw.get())?;
+        if mount.destination == Path::new("/dev/shm") {
+            mount.options.retain(|option| !option.starts_with("size="));
+            mount.options.push(format!("size={size}"));
+            let mut entry = Document::parse(raw.get().as_bytes())?;
+            entry.set(&["options"], &mount.options)?;
+            *raw = to_raw_value(&entry)?;
+            break;
+        }
+    }
+    bundle.set(&["mounts"], &mounts)
+}

@@ -1,0 +1,107 @@
+//! `create` and `run`: edit the bundle.
+
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::{env, fs};
+
+use anyhow::{Context, Error, Result, ensure};
+use gpushim_cdi::NodeType;
+use gpushim_cdi::bundle::Bundle;
+use gpushim_config::Config;
+use tracing::{info, warn};
+
+use super::line::CommandLine;
+use super::runtime::Runtime;
+use crate::apply::apply;
+use crate::container::Container;
+use crate::plan::{Decision, Plan};
+use crate::record::{Record, Records};
+use crate::request::{Request, has_own_gpu};
+use crate::resolve;
+
+pub struct Target<'a> {
+    pub id: &'a str,
+    pub bundle: &'a Path,
+    pub file: &'a Path,
+}
+
+pub fn prepare(
+    target: &Target,
+    line: &CommandLine,
+    runtime: &Runtime,
+    config: &Config,
+    config_error: Option<Error>,
+) -> Result<()> {
+    let records = Records::under(line.root);
+    let earlier = records.as_ref().ok().filter(|records| records.has(target.id));
+    // The runtime will refuse an ID that is in use, and its container must keep its record.
+    if earlier.is_some() && runtime.has_container(target.id, line) {
+        return Ok(());
+    }
+    if let Some(records) = earlier {
+        records.remove(target.id);
+    }
+
+    let Some((container, bundle)) = Container::open(target.bundle, target.file)? else {
+        return Ok(());
+    };
+    if let Some(error) = config_error {
+        if Request::read(&container, config)?.is_some() {
+            return Err(error);
+        }
+        if has_own_gpu(&container) {
+            warn!("no [defaults] were applied: {error:#}");
+        }
+    }
+    let plan = resolve(&container, config)?.unwrap_or_default();
+    if plan.changes_nothing() {
+        bundle.restore().with_context(|| cannot_write(&bundle))?;
+    } else {
+        ensure!(
+            plan.edits.net_devices.is_empty() || runtime.moves_interfaces(),
+            "a CDI device moves an interface (netDevices), which {} would ignore; use runc 1.4 or \
+             later, or a current crun or youki",
+            runtime.0.display()
+        );
+        edit(target.id, &plan, &container, &bundle, &records?)?;
+        if line.systemd_cgroup {
+            link_for_systemd(&plan);
+        }
+    }
+    for Decision { subject, reason, warning } in &plan.decisions {
+        if *warning { warn!("{subject}: {reason}") } else { info!("{subject}: {reason}") }
+    }
+    Ok(())
+}
+
+fn edit(
+    id: &str,
+    plan: &Plan,
+    container: &Container,
+    bundle: &Bundle,
+    records: &Records,
+) -> Result<()> {
+    let edited = || {
+        let mut document = bundle.document()?;
+        apply(plan, container, records, &env::current_exe()?, &mut document)?;
+        anyhow::Ok(document)
+    };
+    let document = edited().with_context(|| format!("cannot edit {}", bundle.path().display()))?;
+    records.write(id, &Record::new(plan, container, bundle.path())?)?;
+    bundle.save(document).with_context(|| cannot_write(bundle)).inspect_err(|_| records.remove(id))
+}
+
+fn cannot_write(bundle: &Bundle) -> String {
+    format!("cannot write {} (the bundle's folder must be writable)", bundle.path().display())
+}
+
+/// runc tells systemd of a device by its `/dev/char` link, and NVIDIA's nodes get none from udev.
+/// Without one, the container loses the device at the next `systemctl daemon-reload`.
+fn link_for_systemd(plan: &Plan) {
+    let _ = fs::create_dir("/dev/char");
+    let nodes =
+        plan.edits.device_nodes.iter().filter(|node| node.node_type == Some(NodeType::Char));
+    for node in nodes.filter(|node| node.on_host().exists()) {
+        let _ = symlink(node.on_host(), format!("/dev/char/{}:{}", node.major, node.minor));
+    }
+}

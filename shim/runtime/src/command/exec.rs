@@ -1,0 +1,56 @@
+//! `exec --process`: give the new process what the container's first one got.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use gpushim_cdi::bundle::{Document, Env, MAX_CONFIG_BYTES};
+use gpushim_cdi::files::{self, Access};
+
+use super::line::CommandLine;
+use crate::apply::limit_memlock;
+use crate::node::nvidia::VISIBLE_DEVICES;
+use crate::plan::env::DEVICE_ORDER;
+use crate::record::{Record, Records, Variable};
+
+pub fn prepare(id: &str, process: &Path, line: &CommandLine) -> Result<()> {
+    // A caller who can keep no records has had no container edited.
+    let Ok(records) = Records::under(line.root) else { return Ok(()) };
+    let Some(record) = records.read(id)? else { return Ok(()) };
+    let rewrite = || {
+        let mut document = Document::parse(&files::read(process, MAX_CONFIG_BYTES)?)?;
+        let before = document.to_bytes()?;
+        extend(&mut document, &record)?;
+        let after = document.to_bytes()?;
+        if after != before {
+            // The runtime is to read the same path, which may be a link to the file.
+            let file = process.canonicalize()?;
+            files::replace(&file, &after, Access::same_as(&file)?)?;
+        }
+        anyhow::Ok(())
+    };
+    rewrite().with_context(|| format!("exec: {}", process.display()))
+}
+
+fn extend(process: &mut Document, record: &Record) -> Result<()> {
+    let mut env: Env = process.get(&["env"])?;
+    let mut entries = Vec::new();
+    for Variable { name, before, after } in &record.env {
+        // Any other value was given for this exec alone.
+        let own = env.get(name).filter(|value| Some(*value) != before.as_deref() && value != after);
+        let value = match (own, &record.cuda) {
+            (Some(own), Some(cuda)) if name == VISIBLE_DEVICES => cuda.translate(own)?,
+            (Some(_), Some(_)) if name == DEVICE_ORDER => after.clone(),
+            (Some(_), _) => continue,
+            (None, _) => after.clone(),
+        };
+        entries.push(format!("{name}={value}"));
+    }
+    if !entries.is_empty() {
+        env.set_all(&entries);
+        process.set(&["env"], &env)?;
+    }
+    if let Some(bytes) = record.memlock {
+        limit_memlock(process, &["rlimits"], bytes)?;
+    }
+    process.add_groups(&["user", "additionalGids"], &record.groups)
+}

@@ -1,0 +1,97 @@
+//! The container that is being created, and who is creating it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use gpushim_cdi::bundle::view::{Device, DeviceRule};
+use gpushim_cdi::bundle::{Bundle, Env, MAX_CONFIG_BYTES, View};
+use gpushim_cdi::{DeviceNode, files};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::request;
+
+#[derive(Clone, Debug, Default)]
+pub struct Container {
+    pub bundle: View,
+    /// The root filesystem, as an absolute path on the host.
+    pub root: PathBuf,
+    /// The environment that we were started with. Unlike the bundle's, none of it is the image's.
+    pub caller_env: Env,
+}
+
+impl Container {
+    pub fn new(bundle: View, bundle_dir: &Path) -> Result<Self> {
+        let root = std::path::absolute(bundle_dir.join(&bundle.root.path))?;
+        Ok(Self { bundle, root, caller_env: caller_env() })
+    }
+
+    /// Reads the configuration at `path`. `None` is one that asks for nothing in a form that we
+    /// cannot read, and that a runtime might: that is the runtime's to judge.
+    pub fn open(bundle_dir: &Path, path: &Path) -> Result<Option<(Self, Bundle)>> {
+        let context = || format!("cannot read the bundle's {}", path.display());
+        let bytes = files::read(path, MAX_CONFIG_BYTES).with_context(context)?;
+        match Bundle::parse(path, &bytes) {
+            Ok(bundle) => Ok(Some((Self::new(bundle.view.clone(), bundle_dir)?, bundle))),
+            Err(_) if is_json_object(&bytes) && !request::may_ask(&bytes, &caller_env()) => {
+                Ok(None)
+            }
+            Err(error) => Err(error.context(context())),
+        }
+    }
+
+    /// The character devices that the bundle gives by name: listed, with an allow rule of their
+    /// own. A privileged container's nodes, under one rule for everything, are not among them.
+    pub fn given_devices(&self) -> impl Iterator<Item = &Device> {
+        self.bundle.linux.devices.iter().filter(|device| {
+            let own_rule = |rule: &DeviceRule| {
+                rule.allow && (rule.major, rule.minor) == (Some(device.major), Some(device.minor))
+            };
+            device.kind == "c"
+                && self.rules_for(device.major, device.minor).any(own_rule)
+                && self.cgroup_allows(device.major, device.minor)
+        })
+    }
+
+    /// Whether the bundle, as the engine made it, lets the container open this host node.
+    pub fn can_open(&self, node: &DeviceNode) -> bool {
+        let listed = self.bundle.linux.devices.iter().any(|device| is_same(device, node));
+        let mounted = self.bundle.mounts.iter().any(|mount| {
+            let below = node.on_host().strip_prefix(&mount.source);
+            mount.is_bind() && below.is_ok_and(|below| mount.destination.join(below) == node.path)
+        });
+        (listed || mounted) && self.cgroup_allows(node.major, node.minor)
+    }
+
+    fn rules_for(&self, major: i64, minor: i64) -> impl Iterator<Item = &DeviceRule> {
+        let covers = |number: Option<i64>, wanted| number.is_none_or(|n| n == -1 || n == wanted);
+        self.bundle.linux.resources.devices.iter().filter(move |rule| {
+            rule.kind != "b" && covers(rule.major, major) && covers(rule.minor, minor)
+        })
+    }
+
+    /// With no rules at all, as under a rootless engine, the caller's own cgroup decides.
+    fn cgroup_allows(&self, major: i64, minor: i64) -> bool {
+        let allows = |access: char| {
+            let rules = self.rules_for(major, minor);
+            let last = rules.filter(|rule| rule.access.contains(access)).last();
+            last.is_some_and(|rule| rule.allow)
+        };
+        self.bundle.linux.resources.devices.is_empty() || allows('r') && allows('w')
+    }
+}
+
+pub fn is_same(device: &Device, node: &DeviceNode) -> bool {
+    device.kind == "c" && (device.major, device.minor) == (node.major, node.minor)
+}
+
+fn caller_env() -> Env {
+    let entries = std::env::vars_os();
+    Env(entries.map(|(name, value)| format!("{}={}", name.display(), value.display())).collect())
+}
+
+/// As Go reads it: the first value counts, and strings need not be UTF-8.
+fn is_json_object(bytes: &[u8]) -> bool {
+    bytes.trim_ascii_start().starts_with(b"{")
+        && IgnoredAny::deserialize(&mut serde_json::Deserializer::from_slice(bytes)).is_ok()
+}

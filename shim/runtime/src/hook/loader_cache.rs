@@ -1,0 +1,167 @@
+//! glibc's `ld.so.cache`, read and written as plain data, so that no `ldconfig` has to be run
+//! over an image.
+
+use std::cmp::Ordering;
+use std::ffi::c_char;
+
+pub const PATH: &str = "/etc/ld.so.cache";
+/// Room for some 100,000 libraries.
+pub const MAX_BYTES: u64 = 16 << 20;
+
+const MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
+const HEADER_BYTES: usize = 48;
+const ENTRY_BYTES: usize = 24;
+/// Before glibc 2.32 the cache starts with a table in this older format.
+const OLD_MAGIC: &[u8] = b"ld.so-1.7.0";
+const EXTENSION_MAGIC: u32 = 0xEAA4_2174;
+const HWCAPS_SECTION: u32 = 1;
+
+/// How `ldconfig` marks a library of this architecture.
+const NATIVE_FLAGS: u32 = if cfg!(target_arch = "x86_64") {
+    0x0303
+} else if cfg!(target_arch = "aarch64") {
+    0x0a03
+} else if cfg!(target_arch = "powerpc64") {
+    0x0503
+} else {
+    0x0003
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry<'a> {
+    pub name: &'a [u8],
+    pub path: &'a [u8],
+    flags: u32,
+    os_version: u32,
+    hwcap: u64,
+}
+
+impl<'a> Entry<'a> {
+    pub fn native(name: &'a [u8], path: &'a [u8]) -> Self {
+        Self { name, path, flags: NATIVE_FLAGS, os_version: 0, hwcap: 0 }
+    }
+
+    pub fn is_native(&self) -> bool {
+        self.flags == NATIVE_FLAGS
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LoaderCache<'a> {
+    pub entries: Vec<Entry<'a>>,
+    /// The names of `glibc-hwcaps` folders, which entries refer to by position.
+    hwcaps: Vec<&'a [u8]>,
+}
+
+impl<'a> LoaderCache<'a> {
+    /// `None` for a file that is corrupt, which the loader would get nothing from either.
+    pub fn parse(file: &'a [u8]) -> Option<Self> {
+        let start = match file.starts_with(OLD_MAGIC) {
+            true => (16 + 12 * word(file, 12)? as usize).next_multiple_of(8),
+            false => 0,
+        };
+        let cache = file.get(start..).filter(|cache| cache.starts_with(MAGIC))?;
+        // Entries can all point at one long string, so a small file could stand for a huge one.
+        let mut budget = 4 * file.len();
+        let mut string = |offset: u32| {
+            let text = cache.get(offset as usize..)?;
+            let text = &text[..memchr::memchr(0, text)?];
+            budget = budget.checked_sub(text.len())?;
+            Some(text)
+        };
+        let table = cache.get(HEADER_BYTES..)?.get(..word(cache, 20)? as usize * ENTRY_BYTES)?;
+        let entries = table.chunks_exact(ENTRY_BYTES).map(|entry| {
+            Some(Entry {
+                flags: word(entry, 0)?,
+                name: string(word(entry, 4)?)?,
+                path: string(word(entry, 8)?)?,
+                os_version: word(entry, 12)?,
+                hwcap: u64::from_ne_bytes(entry[16..].try_into().ok()?),
+            })
+        });
+        let entries = entries.collect::<Option<_>>()?;
+        let section = hwcaps_section(file, word(cache, 32)? as usize).unwrap_or_default();
+        let hwcaps = section.chunks_exact(4).map(|offset| string(word(offset, 0)?));
+        Some(Self { entries, hwcaps: hwcaps.collect::<Option<_>>()? })
+    }
+
+    /// Adds `entries`, each ahead of any that has its name already.
+    pub fn prefer(&mut self, entries: impl IntoIterator<Item = Entry<'a>>) {
+        self.entries.splice(0..0, entries);
+        // The loader bisects the table, and then takes the first entry that fits.
+        self.entries.sort_by(|a, b| compare_names(b.name, a.name));
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let strings_at = HEADER_BYTES + ENTRY_BYTES * self.entries.len();
+        let mut strings = Vec::new();
+        let mut intern = |text: &[u8]| {
+            let offset = (strings_at + strings.len()) as u32;
+            strings.extend(text);
+            strings.push(0);
+            offset
+        };
+        let mut table = Vec::with_capacity(strings_at);
+        for entry in &self.entries {
+            let path = intern(entry.path);
+            let name = match entry.path.strip_suffix(entry.name) {
+                Some(folder) => path + folder.len() as u32,
+                None => intern(entry.name),
+            };
+            put(&mut table, [entry.flags, name, path, entry.os_version]);
+            table.extend(entry.hwcap.to_ne_bytes());
+        }
+        let hwcaps: Vec<u32> = self.hwcaps.iter().map(|name| intern(name)).collect();
+        let end = (strings_at + strings.len()).next_multiple_of(4);
+        let extension_at = if hwcaps.is_empty() { 0 } else { end as u32 };
+
+        let mut file = MAGIC.to_vec();
+        put(&mut file, [self.entries.len() as u32, strings.len() as u32]);
+        file.extend([if cfg!(target_endian = "little") { 2 } else { 3 }, 0, 0, 0]);
+        put(&mut file, [extension_at, 0, 0, 0]);
+        file.extend(table);
+        file.extend(strings);
+        if !hwcaps.is_empty() {
+            file.resize(end, 0);
+            let size = 4 * hwcaps.len() as u32;
+            put(&mut file, [EXTENSION_MAGIC, 1, HWCAPS_SECTION, 0, extension_at + 24, size]);
+            put(&mut file, hwcaps);
+        }
+        file
+    }
+}
+
+fn word(bytes: &[u8], at: usize) -> Option<u32> {
+    bytes.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}
+
+fn put(bytes: &mut Vec<u8>, words: impl IntoIterator<Item = u32>) {
+    bytes.extend(words.into_iter().flat_map(u32::to_ne_bytes));
+}
+
+fn hwcaps_section(file: &[u8], extension_at: usize) -> Option<&[u8]> {
+    let extension = file.get(extension_at..).filter(|e| word(e, 0) == Some(EXTENSION_MAGIC))?;
+    let mut sections = extension.get(8..)?.chunks_exact(16).take(word(extension, 4)? as usize);
+    let section = sections.find(|section| word(section, 0) == Some(HWCAPS_SECTION))?;
+    file.get(word(section, 8)? as usize..)?.get(..word(section, 12)? as usize)
+}
+
+/// The loader's order: by byte, except that a run of digits is a number, and above any byte.
+fn compare_names(a: &[u8], b: &[u8]) -> Ordering {
+    #[derive(PartialEq, Eq, PartialOrd, Ord)]
+    enum Token {
+        Byte(c_char),
+        Number(u64),
+    }
+    fn tokens(name: &[u8]) -> impl Iterator<Item = Token> {
+        let runs = name.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit());
+        let push_digit =
+            |n: u64, digit: &u8| n.saturating_mul(10).saturating_add((digit - b'0').into());
+        let token = move |run: &[u8]| match run[0] {
+            b'0'..=b'9' => Token::Number(run.iter().fold(0, push_digit)),
+            byte => Token::Byte(byte as c_char),
+        };
+        runs.map(token).chain([Token::Byte(0)])
+    }
+    tokens(a).cmp(tokens(b))
+}

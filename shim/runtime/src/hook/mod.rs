@@ -1,0 +1,85 @@
+//! The hooks that the low-level runtime calls back. All of a hook's inputs are in its arguments,
+//! so that it reads no configuration and depends on no environment.
+
+mod driver;
+pub mod image;
+pub mod loader_cache;
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use gpushim_cdi::HookStage;
+use serde::{Deserialize, Serialize};
+
+use crate::net::{Attachment, Ledger};
+use crate::plan::DriverMount;
+use crate::record::Records;
+
+/// The first argument of a hook. It is a flag, so that it can take no verb from any runtime.
+pub const FLAG: &str = "--gpushim-hook";
+
+/// Stored in bundles, and run by whichever release is installed by then: only add to it.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub(crate) enum Hook {
+    Driver { root: PathBuf, mount: DriverMount },
+    Attach { records: Records, interfaces: Vec<Attachment>, owns_namespace: bool },
+    Release { records: Records, interfaces: bool },
+}
+
+/// What the runtime writes to a hook's standard input.
+#[derive(Deserialize)]
+struct State {
+    id: String,
+    pid: Option<i32>,
+}
+
+impl Hook {
+    pub fn to_cdi(&self, program: &Path) -> Result<gpushim_cdi::Hook> {
+        let hook_name = match self {
+            Self::Driver { .. } => HookStage::CreateContainer,
+            Self::Attach { .. } => HookStage::CreateRuntime,
+            Self::Release { .. } => HookStage::Poststop,
+        };
+        let args = vec!["gpushim".into(), FLAG.into(), serde_json::to_string(self)?];
+        Ok(gpushim_cdi::Hook {
+            hook_name,
+            path: program.into(),
+            args,
+            env: Vec::new(),
+            timeout: None,
+        })
+    }
+
+    pub fn run(argument: &[u8]) -> Result<()> {
+        // Read even where it is not needed: a runtime may take an unread pipe for a failure.
+        let mut state = Vec::new();
+        io::stdin().read_to_end(&mut state)?;
+        let state =
+            || serde_json::from_slice::<State>(&state).context("cannot read the container's state");
+
+        match serde_json::from_slice(argument).context("cannot read the hook's argument")? {
+            Self::Driver { root, mount } => driver::install(&root, &mount),
+            Self::Attach { records, interfaces, owns_namespace } => {
+                let State { id, pid } = state()?;
+                let namespace = format!("/proc/{}/ns/net", pid.context("the state has no pid")?);
+                let owner = owns_namespace.then(|| records.key(&id));
+                Ledger::open(&records.state_dir)?.attach(
+                    &interfaces,
+                    namespace.as_ref(),
+                    owner.as_deref(),
+                )
+            }
+            Self::Release { records, interfaces } => {
+                let id = state()?.id;
+                records.remove(&id);
+                records.sweep();
+                if interfaces {
+                    Ledger::open(&records.state_dir)?.release(Some(&records.key(&id)))?;
+                }
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Deciding what a container gets, and why. Nothing here reads or writes anything.
+
+mod driver;
+pub mod env;
+mod gpus;
+mod net;
+pub mod pairing;
+mod peers;
+mod rdma;
+mod specs;
+
+use anyhow::Result;
+use gpushim_cdi::{ContainerEdits, DeviceNode};
+use gpushim_config::Config;
+use serde::Serialize;
+
+pub use self::driver::DriverMount;
+use self::env::CudaView;
+pub use self::rdma::obstacle as rdma_obstacle;
+use crate::allocation::Allocation;
+use crate::container::{Container, is_same};
+use crate::net::Attachment;
+use crate::node::Inventory;
+use crate::request::Request;
+use crate::specs::SpecDevices;
+
+pub struct Inputs<'a> {
+    pub container: &'a Container,
+    pub config: &'a Config,
+    pub request: &'a Request,
+    pub specs: &'a SpecDevices,
+    pub inventory: &'a Inventory,
+}
+
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Plan {
+    /// The UUIDs of the own GPUs, those that the engine gave included.
+    pub gpus: Vec<String>,
+    pub peers: Vec<String>,
+    pub rdma: Vec<String>,
+    /// Everything that CDI can say. The fields below are what it cannot.
+    pub edits: ContainerEdits,
+    pub driver: Option<DriverMount>,
+    pub interfaces: Vec<Attachment>,
+    pub memlock: Option<u64>,
+    /// The `size` option for `/dev/shm`.
+    pub shm_size: Option<String>,
+    /// Set where CUDA must be kept from GPUs that the container can open.
+    pub cuda: Option<CudaView>,
+    pub decisions: Vec<Decision>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Decision {
+    pub subject: String,
+    pub reason: String,
+    /// The container gets less than its user may expect.
+    pub warning: bool,
+}
+
+pub fn plan(inputs: &Inputs, allocation: &Allocation) -> Result<Plan> {
+    let mut plan = Plan::default();
+    specs::add(&mut plan, inputs);
+    let own = gpus::add(&mut plan, inputs, allocation)?;
+    let peers = peers::add(&mut plan, inputs, allocation, &own)?;
+    driver::add(&mut plan, inputs, &own)?;
+    env::hide_other_gpus(&mut plan, inputs, &own, &peers)?;
+
+    let (rdma, interfaces) = choose_paths(&mut plan, inputs, &own)?;
+    rdma::add(&mut plan, inputs, &rdma);
+    env::steer_libraries(&mut plan, inputs, &rdma, &interfaces);
+    net::add(&mut plan, interfaces);
+
+    if own.len() + peers.len() > 1 || !rdma.is_empty() {
+        grow_shm(&mut plan, inputs.container);
+    }
+    Ok(plan)
+}
+
+/// The RDMA devices and the interfaces. They stand or fall together, as RoCE needs both.
+fn choose_paths<'a>(
+    plan: &mut Plan,
+    inputs: &Inputs<'a>,
+    own: &crate::allocation::GpuSet,
+) -> Result<(Vec<rdma::Chosen<'a>>, Vec<net::Chosen>)> {
+    let Some(asked) = inputs.request.rdma_or_default(inputs.config, !own.is_empty()) else {
+        return Ok((Vec::new(), net::choose(inputs, &[])?));
+    };
+    let both = rdma::choose(inputs, &asked, own)
+        .and_then(|devices| net::choose(inputs, &devices).map(|interfaces| (devices, interfaces)));
+    match both {
+        Err(error) if asked.value == gpushim_config::Rdma::Auto => {
+            plan.note("no RDMA", format!("{error:#}"));
+            Ok((Vec::new(), net::choose_named(inputs)?))
+        }
+        both => both,
+    }
+}
+
+/// NCCL passes data between processes through `/dev/shm`, and fails in the engines' 64 MB.
+fn grow_shm(plan: &mut Plan, container: &Container) {
+    const ENGINE_DEFAULTS: [&str; 3] = ["size=67108864", "size=65536k", "size=64m"];
+    let is_default = |option: &String| ENGINE_DEFAULTS.contains(&&*option.to_ascii_lowercase());
+    let shm = container.bundle.mount_at("/dev/shm").filter(|shm| shm.is_new_tmpfs());
+    let size = shm.and_then(|shm| shm.options.iter().rfind(|option| option.starts_with("size=")));
+    if size.is_some_and(is_default) {
+        plan.shm_size = Some("50%".into());
+        plan.note("/dev/shm", "may grow to half the memory, as NCCL needs more than 64 MB");
+    }
+}
+
+impl Plan {
+    pub fn changes_nothing(&self) -> bool {
+        self.edits.is_empty()
+            && self.driver.is_none()
+            && self.interfaces.is_empty()
+            && self.memlock.is_none()
+            && self.shm_size.is_none()
+    }
+
+    fn note(&mut self, subject: impl Into<String>, reason: impl Into<String>) {
+        let (subject, reason) = (subject.into(), reason.into());
+        self.decisions.push(Decision { subject, reason, warning: false });
+    }
+
+    fn warn(&mut self, subject: impl Into<String>, reason: impl Into<String>) {
+        let (subject, reason) = (subject.into(), reason.into());
+        self.decisions.push(Decision { subject, reason, warning: true });
+    }
+
+    /// Adds `node`, unless the engine or a spec has given it already.
+    fn give(&mut self, node: &DeviceNode, container: &Container) {
+        let given = container.given_devices().any(|d| d.path == node.path && is_same(d, node))
+            || self.edits.device_nodes.iter().any(|added| {
+                (&added.path, added.major, added.minor) == (&node.path, node.major, node.minor)
+            });
+        if !given {
+            self.edits.device_nodes.push(node.clone());
+        }
+    }
+
+    fn set_env(&mut self, name: &str, value: &str, reason: &str) {
+        self.edits.env.push(format!("{name}={value}"));
+        self.note(format!("{name}={value}"), reason);
+    }
+
+    /// A variable's value after the edits so far.
+    fn env<'a>(&'a self, name: &str, container: &'a Container) -> Option<&'a str> {
+        let added =
+            self.edits.env.iter().rev().find_map(|e| e.strip_prefix(name)?.strip_prefix('='));
+        added.or_else(|| container.bundle.process.env.get(name))
+    }
+}

@@ -1,0 +1,54 @@
+//! GPUs that the container may reach over CUDA IPC, and does not compute on.
+
+use anyhow::{Result, ensure};
+use gpushim_config::Peers;
+
+use super::gpus::describe;
+use super::{Inputs, Plan};
+use crate::allocation::{Allocation, GpuSet, Holder};
+
+pub(super) fn add(
+    plan: &mut Plan,
+    inputs: &Inputs,
+    allocation: &Allocation,
+    own: &GpuSet,
+) -> Result<GpuSet> {
+    let mut peers = GpuSet::new();
+    let Some(asked) = inputs.request.peers.as_ref().filter(|asked| asked.value != Peers::None)
+    else {
+        return Ok(peers);
+    };
+    if own.is_empty() {
+        ensure!(
+            allocation.holder != Holder::Host,
+            "{asked}: a container with no GPU has no peers; add gpushim/gpus"
+        );
+        plan.warn("no peers", format!("{asked}: the container has no GPU"));
+        return Ok(peers);
+    }
+
+    let all = &inputs.inventory.gpus;
+    for &index in allocation.reach.difference(own) {
+        let gpu = &all[index];
+        let linked_to = own.iter().find(|own| all[**own].facts.is_linked_to(&gpu.facts));
+        let reason = match linked_to {
+            Some(own) if gpu.facts.nvswitch => format!("{asked}: NVSwitch to GPU {own}"),
+            Some(own) => format!("{asked}: NVLink to GPU {own}"),
+            None if asked.value == Peers::All => asked.to_string(),
+            None => continue,
+        };
+        plan.give(&gpu.node, inputs.container);
+        plan.peers.push(gpu.facts.uuid.clone());
+        plan.note(format!("peer {}", describe(index, gpu)), reason);
+        peers.insert(index);
+    }
+    if peers.is_empty() && own.len() < allocation.reach.len() {
+        plan.warn(
+            "no peers",
+            format!("{asked}: no other GPU is linked; \"all\" gives peers over PCIe"),
+        );
+    } else if peers.is_empty() {
+        plan.note("no peers", format!("{asked}: every GPU within reach is the container's own"));
+    }
+    Ok(peers)
+}

@@ -1,0 +1,66 @@
+//! The `gpushim/` annotations, and the caller's `GPUSHIM_` variables that stand in for them.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use gpushim_config::words;
+
+use super::{Asked, origin};
+use crate::container::Container;
+
+const PREFIX: &str = "gpushim/";
+pub(super) const NAMES: [&str; 5] = ["gpus", "peers", "rdma", "net", "mps"];
+
+/// For each key, every spelling of it that was given.
+pub(super) struct Keys<'a>(HashMap<&'static str, Vec<Asked<&'a str>>>);
+
+impl<'a> Keys<'a> {
+    pub fn read(container: &'a Container) -> Result<Self> {
+        let mut keys: HashMap<_, Vec<_>> = HashMap::new();
+        for (key, value) in &container.bundle.annotations {
+            let key = key.trim();
+            let lower_case = key.to_ascii_lowercase();
+            let Some(name) = lower_case.strip_prefix(PREFIX) else { continue };
+            let Some(name) = NAMES.into_iter().find(|known| *known == name) else {
+                bail!(
+                    "unknown annotation {key:?}; {}the keys are {}",
+                    words::suggestion(name, NAMES).replacen('"', &format!("\"{PREFIX}"), 1),
+                    words::join(NAMES.map(|name| format!("{PREFIX}{name}")), ", ")
+                );
+            };
+            keys.entry(name)
+                .or_default()
+                .push(Asked { value: &**value, origin: origin(key, value) });
+        }
+        for name in NAMES {
+            if keys.contains_key(name) {
+                continue;
+            }
+            let variable = format!("GPUSHIM_{}", name.to_ascii_uppercase());
+            let is_set = |value: &&str| !value.trim().is_empty();
+            if let Some(value) = container.caller_env.get(&variable).filter(is_set) {
+                keys.insert(name, vec![Asked { value, origin: origin(&variable, value) }]);
+            } else if let Some(value) = container.bundle.process.env.get(&variable).filter(is_set) {
+                bail!(
+                    "{variable} is set in the container's environment, which an image can write, \
+                     so it is not trusted; use the annotation {} instead",
+                    origin(&format!("{PREFIX}{name}"), value)
+                );
+            }
+        }
+        Ok(Self(keys))
+    }
+
+    pub fn get<T: FromStr<Err = Error> + PartialEq>(&self, name: &str) -> Result<Option<Asked<T>>> {
+        let mut found: Option<Asked<T>> = None;
+        for given in self.0.get(name).into_iter().flatten() {
+            let value = given.value.parse().with_context(|| given.origin.clone())?;
+            if let Some(other) = &found {
+                ensure!(other.value == value, "{other} and {given} disagree; remove one");
+            }
+            found = Some(Asked { value, origin: given.origin.clone() });
+        }
+        Ok(found)
+    }
+}

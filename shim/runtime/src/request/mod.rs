@@ -1,0 +1,138 @@
+//! What a container asks for: its annotations, the caller's variables and the vendors'.
+
+mod keys;
+mod vendor;
+
+use std::collections::HashSet;
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+use gpushim_cdi::QualifiedName;
+use gpushim_cdi::bundle::Env;
+use gpushim_config::{Config, Gpus, Mps, Net, Peers, Rdma, words};
+
+use self::keys::Keys;
+use crate::allocation::{job::Job, pod};
+use crate::container::Container;
+use crate::node::nvidia;
+
+const CDI_PREFIX: &str = "cdi.k8s.io/";
+
+/// A value, and where it came from in the user's own words: `gpushim/gpus=0,1`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Asked<T> {
+    pub value: T,
+    pub origin: String,
+}
+
+impl<T> fmt::Display for Asked<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.origin.fmt(f)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Request {
+    /// From `gpushim/gpus`, where an index counts within the allocation.
+    pub gpus: Option<Asked<Gpus>>,
+    /// From `NVIDIA_VISIBLE_DEVICES`, where an index counts as in `nvidia-smi`, and where `none`
+    /// still asks for the driver.
+    pub vendor_gpus: Option<Asked<Gpus>>,
+    /// Neither of the above was given, inside a job that names its GPUs.
+    pub job_gpus: bool,
+    pub peers: Option<Asked<Peers>>,
+    pub rdma: Option<Asked<Rdma>>,
+    pub net: Option<Asked<Net>>,
+    pub cdi: Vec<QualifiedName>,
+}
+
+impl Request {
+    /// `None` if the container asks for nothing.
+    pub fn read(container: &Container, config: &Config) -> Result<Option<Self>> {
+        let keys = Keys::read(container)?;
+        let mut request = Self {
+            gpus: keys.get("gpus")?,
+            peers: keys.get("peers")?,
+            rdma: keys.get("rdma")?,
+            net: keys.get("net")?,
+            cdi: cdi_names(container)?,
+            ..Self::default()
+        };
+        if let Some(mps) = keys.get::<Mps>("mps")? {
+            ensure!(mps.value == Mps::Off, "{mps}: this version cannot join an MPS server");
+        }
+        let annotated = request.gpus.is_some() || request.cdi.iter().any(names_nvidia_gpu);
+        if !annotated {
+            let visible = vendor::visible_devices(&container.bundle.process.env)?;
+            request.job_gpus =
+                visible.is_none() && Job::of(container).is_some_and(|job| job.has_gpus());
+            if let Some(visible) = visible {
+                request.vendor_gpus = visible.gpus;
+                request.cdi.extend(visible.cdi);
+            }
+        }
+        vendor::refuse_unsupported(&container.bundle.process.env, &request)?;
+        let mut seen = HashSet::new();
+        request.cdi.retain(|name| seen.insert(name.clone()));
+
+        let asked = request != Self::default();
+        if pod::is_pod(&container.bundle) {
+            if asked {
+                bail!(
+                    "this version refuses requests from Kubernetes pods, as it cannot tell what the \
+                     kubelet allocated; run the pod under another RuntimeClass"
+                );
+            }
+            return Ok(None);
+        }
+        let defaults_apply = config.defaults.rdma != Rdma::None && has_own_gpu(container);
+        Ok((asked || defaults_apply).then_some(request))
+    }
+
+    /// The RDMA request, or else the configured default for a container with a GPU.
+    pub fn rdma_or_default(&self, config: &Config, has_gpu: bool) -> Option<Asked<Rdma>> {
+        let default = || {
+            let origin = format!("[defaults] rdma in {}", config.path.display());
+            has_gpu.then(|| Asked { value: config.defaults.rdma.clone(), origin })
+        };
+        self.rdma.clone().or_else(default).filter(|rdma| rdma.value != Rdma::None)
+    }
+}
+
+/// Whether the engine has already given the container a GPU.
+pub fn has_own_gpu(container: &Container) -> bool {
+    container.given_devices().any(|device| nvidia::is_gpu_node(device.major, device.minor))
+}
+
+/// Whether a configuration that cannot be parsed might hold a request.
+pub fn may_ask(config_json: &[u8], caller_env: &Env) -> bool {
+    let text = [config_json, caller_env.0.join("\n").as_bytes()].concat().to_ascii_lowercase();
+    let mut signs = vec!["gpushim/".into(), "cdi.k8s.io".into(), "_visible_devices".into()];
+    signs.extend(keys::NAMES.map(|name| format!("gpushim_{name}")));
+    signs.iter().any(|sign: &String| memchr::memmem::find(&text, sign.as_bytes()).is_some())
+}
+
+fn cdi_names(container: &Container) -> Result<Vec<QualifiedName>> {
+    let mut names = Vec::new();
+    for (key, value) in &container.bundle.annotations {
+        if key.trim().to_ascii_lowercase().starts_with(CDI_PREFIX) {
+            let parse = || words::split(value)?.into_iter().map(str::parse).collect();
+            let parsed: Result<Vec<_>> = parse();
+            names.extend(parsed.with_context(|| key.clone())?);
+        }
+    }
+    Ok(names)
+}
+
+fn names_nvidia_gpu(name: &QualifiedName) -> bool {
+    name.kind.ends_with("nvidia.com/gpu")
+}
+
+/// `name=value` for a message, with a long value cut short.
+fn origin(name: &str, value: &str) -> String {
+    let value = value.trim();
+    match value.char_indices().nth(100) {
+        Some((end, _)) => format!("{name}={}...", &value[..end]),
+        None => format!("{name}={value}"),
+    }
+}

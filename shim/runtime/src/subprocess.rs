@@ -1,0 +1,30 @@
+//! Running a helper program that may hang.
+
+use std::io::Write;
+use std::process::{Command, Output, Stdio};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+/// Runs `command` with `input`, which must fit in a pipe, and kills it after `patience`.
+pub fn run(command: &mut Command, input: &[u8], patience: Duration) -> Result<Output> {
+    let program = command.get_program().display().to_string();
+    // Filled before the child exists, so that one which exits unread cannot raise SIGPIPE here.
+    let (stdin, mut writer) = std::io::pipe()?;
+    writer.write_all(input)?;
+    drop(writer);
+    let child = (command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn())
+        .with_context(|| format!("cannot run {program}"))?;
+    let pid = Pid::from_raw(child.id().try_into()?);
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(child.wait_with_output()));
+    let Ok(output) = receiver.recv_timeout(patience) else {
+        let _ = kill(pid, Signal::SIGKILL);
+        bail!("{program} did not finish in {} s", patience.as_secs());
+    };
+    output.with_context(|| format!("cannot wait for {program}"))
+}
