@@ -1,0 +1,38 @@
+//! The part of the CUDA driver API that enumerates devices.
+
+use std::env;
+use std::ffi::c_int;
+
+use crate::{Gpu, NODE, can_open};
+
+const SUCCESS: c_int = 0;
+const NO_DEVICE: c_int = 100;
+const INVALID_DEVICE: c_int = 101;
+const UNKNOWN: c_int = 999;
+
+/// `CUDA_VISIBLE_DEVICES` is read up to its first entry that names nothing.
+fn visible() -> Vec<&'static Gpu> {
+    let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") else { return NODE.gpus.iter().collect() };
+    let find = |entry: &str| match entry.parse::<usize>() {
+        Ok(index) => NODE.gpus.get(index),
+        Err(_) => NODE.gpus.iter().find(|gpu| entry.len() > 4 && gpu.uuid.starts_with(entry)),
+    };
+    list.split(',').map_while(find).collect()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuInit(_flags: u32) -> c_int {
+    match (can_open("/dev/nvidiactl") && can_open("/dev/nvidia-uvm"), visible().is_empty()) {
+        (false, _) => UNKNOWN,
+        (true, true) => NO_DEVICE,
+        (true, false) => SUCCESS,
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDeviceGetUuid(uuid: *mut [u8; 16], ordinal: c_int) -> c_int {
+    let Some(gpu) = visible().get(ordinal as usize).copied() else { return INVALID_DEVICE };
+    let digits = gpu.uuid["GPU-".len()..].replace('-', "");
+    *uuid = u128::from_str_radix(&digits, 16).expect("a UUID").to_be_bytes();
+    SUCCESS
+}

@@ -1,0 +1,74 @@
+# shellcheck shell=bash
+# Shared by the scripts in this repository; source it from the repository's root.
+# Engines are unpacked into target/tools, where only simulated nodes see them.
+
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+tools=$target/tools
+PATH=$PATH:/usr/sbin:/sbin
+
+as_root() {
+  if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# Installs those of the Debian packages that are missing.
+need_packages() {
+  local package missing=()
+  for package in "$@"; do
+    [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+      missing+=("$package")
+  done
+  [ ${#missing[@]} = 0 ] && return
+  as_root apt-get update -qq
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends "${missing[@]}"
+}
+
+# The workspace needs a newer Rust than Debian 12 has.
+need_rust() {
+  [ -d "$HOME/.cargo/bin" ] && PATH=$PATH:$HOME/.cargo/bin
+  command -v cargo >/dev/null && return
+  need_packages ca-certificates curl
+  curl --proto '=https' --tlsv1.2 -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path
+  PATH=$PATH:$HOME/.cargo/bin
+}
+
+# unpack SUITE PACKAGE...: unpacks into $tools/SUITE, from the Debian mirror that apt already uses.
+unpack() {
+  local suite=$1 apt=$tools/apt/$1 mirror package
+  shift
+  local options=(-qq -o "Dir::Etc::SourceList=$apt/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt" -o "APT::Sandbox::User=$(id -un)")
+  # shellcheck disable=SC2016 # apt expands these
+  mirror=$(apt-get indextargets --no-release-info --format '$(RELEASE) $(REPO_URI)' |
+    awk '$1 ~ /^(bookworm|trixie|forky|sid|stable|testing|unstable)$/ && !seen++ { print $2 }')
+  [ -n "$mirror" ] || { echo "apt has no Debian mirror to take $* from" >&2; return 1; }
+  mkdir -p "$apt/lists/partial" "$tools/$suite"
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
+    >"$apt/sources.list"
+  apt-get "${options[@]}" update || return
+  (cd "$apt" && apt-get "${options[@]}" download "$@") || return
+  for package in "$apt"/*.deb; do
+    dpkg -x "$package" "$tools/$suite" && rm "$package"
+  done
+}
+
+need_cni_plugins() {
+  [ -e "$tools/cni/host-local" ] && return
+  unpack bookworm containernetworking-plugins && ln -sfn bookworm/usr/lib/cni "$tools/cni"
+}
+
+# Debian 12's own Docker is too old for --annotation.
+need_docker() {
+  [ -e "$tools/bin/dockerd" ] && return
+  unpack trixie docker.io docker-cli containerd
+  mkdir -p "$tools/bin"
+  ln -sf ../trixie/usr/bin/{containerd,containerd-shim-runc-v2,ctr,docker} \
+    ../trixie/usr/sbin/{docker-proxy,dockerd} "$tools/bin"
+}
+
+need_youki() {
+  [ -e "$tools/bin/youki" ] && return
+  need_packages libelf-dev libseccomp-dev pkg-config
+  CARGO_PROFILE_DEV_DEBUG=false cargo install youki --version '~0.8' --debug --root "$tools" \
+    --features v1,v2,systemd,seccomp
+}

@@ -1,0 +1,22 @@
+//! Setting up nvidia-container-runtime in its fastest mode: CDI, from a spec made ahead of time.
+
+use std::path::Path;
+
+use anyhow::Result;
+use gpushim_integration::shell::{copy_program, run, write};
+
+pub fn install(runtime: &Path) -> Result<()> {
+    for name in ["nvidia-ctk", "nvidia-cdi-hook"] {
+        copy_program(runtime.with_file_name(name), Path::new("/usr/bin").join(name))?;
+    }
+    copy_program(runtime, "/usr/bin/nvidia-container-runtime")?;
+    write(
+        "/etc/nvidia-container-runtime/config.toml",
+        "[nvidia-container-runtime]\nmode = \"cdi\"\nruntimes = [\"runc\"]\n",
+    )?;
+    // The stand-in of that library is empty.
+    run(
+        "nvidia-ctk cdi generate --feature-flag disable-nvsandboxutils --output /var/run/cdi/nvidia.yaml",
+    )?;
+    Ok(())
+}

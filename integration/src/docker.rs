@@ -1,0 +1,42 @@
+//! A real Docker daemon on a simulated node, with gpushim as a runtime.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use crate::shell::{Outcome, SCRATCH, command, link, on_path, run, wait_until, write};
+
+pub const IMAGE: &str = "test-image";
+
+/// Starts the daemon, which ends with the node, and imports `image` as `IMAGE`.
+pub fn start(image: &Path) -> Result<()> {
+    let legacy =
+        on_path("iptables-legacy").context("iptables is missing; run integration/test.sh")?;
+    link(legacy, "/usr/local/sbin/iptables")?;
+    let settings = json!({
+        "data-root": format!("{SCRATCH}/docker"),
+        "exec-opts": ["native.cgroupdriver=cgroupfs"],
+        "runtimes": { "gpushim": { "path": "/usr/local/bin/gpushim" } },
+    });
+    write("/etc/docker/daemon.json", settings.to_string())?;
+    let log_path = format!("{SCRATCH}/dockerd.log");
+    let log = File::create(&log_path)?;
+    let mut daemon = (command("dockerd").stdout(log.try_clone()?).stderr(log).spawn())
+        .context("dockerd is missing; run integration/test.sh")?;
+    let answers = || docker("version").succeed().is_ok();
+    wait_until("dockerd answers", || {
+        answers() || daemon.try_wait().is_ok_and(|exit| exit.is_some())
+    })?;
+    anyhow::ensure!(answers(), "dockerd did not start:\n{}", fs::read_to_string(log_path)?);
+
+    let archive = format!("{SCRATCH}/image.tar");
+    run(&format!("tar -C {} -cf {archive} .", image.display()))?;
+    docker(&format!("import {archive} {IMAGE}")).succeed().map(drop)
+}
+
+pub fn docker(words: &str) -> Command {
+    command(&format!("docker --config {SCRATCH}/docker-client {words}"))
+}

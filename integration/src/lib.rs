@@ -1,0 +1,13 @@
+//! Simulated GPU nodes for the demo, the tests and the benchmark.
+//!
+//! A node is a set of private namespaces with device nodes, sysfs, procfs and driver files at their
+//! real paths. Everything else in it is real, and the product cannot tell the difference.
+
+pub mod bundle;
+pub mod docker;
+pub mod image;
+pub mod isolate;
+pub mod machines;
+pub mod node;
+pub mod report;
+pub mod shell;

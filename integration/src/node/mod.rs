@@ -1,0 +1,97 @@
+//! Laying out a simulated node, in a mount namespace that is already private.
+
+pub mod driver;
+pub mod network;
+mod sysfs;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::sys::stat::{Mode, SFlag, makedev, mknod, umask};
+
+use crate::isolate::Cgroup;
+use crate::machines::{FAST_INTERFACE, Machine};
+use crate::shell::{SCRATCH, built, copy_program, link, mount, overlay, write};
+
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const CONFIG: &str = "/etc/gpushim/config.toml";
+
+pub fn build(machine: &Machine, cgroups: &[Cgroup]) -> Result<()> {
+    umask(Mode::from_bits_truncate(0o022));
+    mount("proc", "/proc", "")?;
+    mount("tmpfs", "/run", "mode=755")?;
+    // A user namespace may mount procfs only while one instance has nothing mounted over it.
+    mount("proc", Path::new(SCRATCH).join("proc"), "")?;
+    mount("tmpfs", "/proc/driver", "mode=755")?;
+    for dir in ["/usr", "/etc", "/opt"].into_iter().filter(|dir| Path::new(dir).exists()) {
+        overlay(dir, dir)?;
+    }
+    for hosts_own in ["/etc/cdi", "/etc/gpushim", "/etc/docker", "/etc/containerd"] {
+        let _ = fs::remove_dir_all(hosts_own);
+    }
+    basic_devices()?;
+    sysfs::build(machine, cgroups)?;
+    network::build(machine)?;
+    if !machine.gpus.is_empty() {
+        driver::install_files(machine, driver::VERSION, Path::new("/"))?;
+        driver::load_module(machine, driver::VERSION, driver::UVM_MAJOR)?;
+    }
+    for nic in &machine.nics {
+        char_device(format!("/dev/infiniband/uverbs{}", nic.uverbs), 231, 192 + nic.uverbs)?;
+        char_device("/dev/infiniband/rdma_cm", 10, 58)?;
+    }
+    install_programs()?;
+    write(CONFIG, config())
+}
+
+/// The node's configuration, which offers its RoCE interface.
+pub fn config() -> String {
+    format!("[[network]]\ninterface = \"{FAST_INTERFACE}\"\nsubnet = \"{}\"\n", network::SUBNET)
+}
+
+/// With no driver behind it, the node gives `ENXIO` where a cgroup that denies it gives `EPERM`.
+pub fn char_device(path: impl AsRef<Path>, major: u64, minor: u64) -> Result<()> {
+    let path = path.as_ref();
+    write(path, "")?;
+    fs::remove_file(path)?;
+    mknod(path, SFlag::S_IFCHR, Mode::empty(), makedev(major, minor))
+        .with_context(|| format!("cannot make {}", path.display()))?;
+    Ok(fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o666))?)
+}
+
+fn basic_devices() -> Result<()> {
+    mount("tmpfs", "/dev", "mode=755")?;
+    for (name, major, minor) in [
+        ("null", 1, 3),
+        ("zero", 1, 5),
+        ("full", 1, 7),
+        ("random", 1, 8),
+        ("urandom", 1, 9),
+        ("tty", 5, 0),
+    ] {
+        char_device(format!("/dev/{name}"), major, minor)?;
+    }
+    mount("devpts", "/dev/pts", "newinstance,ptmxmode=666")?;
+    mount("tmpfs", "/dev/shm", "")?;
+    link("pts/ptmx", "/dev/ptmx")?;
+    link("/proc/self/fd", "/dev/fd")?;
+    for (fd, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
+        link(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
+    }
+    Ok(())
+}
+
+/// The product, and whatever the set-up scripts have unpacked into `target/tools`.
+fn install_programs() -> Result<()> {
+    for name in ["gpushim", "gpushimctl"] {
+        copy_program(built(name)?, Path::new("/usr/local/bin").join(name))?;
+    }
+    let tools = built("gpushim")?.ancestors().nth(2).context("no target folder")?.join("tools");
+    for (from, to) in [("bin", "/usr/local/bin"), ("cni", "/opt/cni/bin")] {
+        for tool in fs::read_dir(tools.join(from)).into_iter().flatten().flatten() {
+            link(tool.path(), Path::new(to).join(tool.file_name()))?;
+        }
+    }
+    Ok(())
+}

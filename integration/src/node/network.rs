@@ -1,0 +1,34 @@
+//! The node's cables: real veth pairs to a neighbour, in a namespace that goes with the node.
+
+use anyhow::Result;
+
+use crate::machines::Machine;
+use crate::shell::run;
+
+/// The name of the namespace at the other end of every cable.
+pub const NEIGHBOUR: &str = "neighbour";
+/// Where containers' addresses come from. This node, at .37, has 10.200.37.0/24.
+pub const SUBNET: &str = "10.200.0.0/16";
+/// What a container on the neighbour would have.
+pub const NEIGHBOUR_ADDRESS: &str = "10.200.1.1";
+
+pub fn build(machine: &Machine) -> Result<()> {
+    run("ip link set lo up")?;
+    run(&format!("ip netns add {NEIGHBOUR}"))?;
+    cable("eth0", 1500, "198.51.100.37/24", "198.51.100.1/24")?;
+    for interface in machine.nics.iter().filter_map(|nic| nic.interface) {
+        cable(interface, 9000, "192.0.2.37/24", &format!("{NEIGHBOUR_ADDRESS}/16"))?;
+    }
+    Ok(())
+}
+
+pub fn cable(name: &str, mtu: u32, address: &str, far_address: &str) -> Result<()> {
+    run(&format!(
+        "ip link add {name} mtu {mtu} type veth peer name {name} mtu {mtu} netns {NEIGHBOUR}"
+    ))?;
+    for (ip, address) in [("ip".into(), address), (format!("ip -n {NEIGHBOUR}"), far_address)] {
+        run(&format!("{ip} address add {address} dev {name}"))?;
+        run(&format!("{ip} link set {name} up"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,58 @@
+//! `/sys`. An overlay cannot sit on sysfs, so it is a tmpfs with the real parts bound in.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::isolate::Cgroup;
+use crate::machines::{Machine, Nic, Slot};
+use crate::shell::{SCRATCH, bind, link, mount, write};
+
+pub fn build(machine: &Machine, cgroups: &[Cgroup]) -> Result<()> {
+    let (real, staged) = (Path::new(SCRATCH).join("sys"), Path::new(SCRATCH).join("cgroup"));
+    mount("sysfs", &real, "")?;
+    mount("tmpfs", &staged, "mode=755")?;
+    for cgroup in cgroups {
+        bind(&cgroup.dir, staged.join(cgroup.mount_point.strip_prefix("/sys/fs/cgroup")?))?;
+    }
+    nix::mount::umount2("/sys", nix::mount::MntFlags::MNT_DETACH)?;
+    mount("tmpfs", "/sys", "mode=755")?;
+    for part in ["kernel", "class/net", "devices/system", "devices/virtual"] {
+        bind(real.join(part), Path::new("/sys").join(part))?;
+    }
+    bind(&staged, "/sys/fs/cgroup")?;
+    // Runtimes find the hierarchies in the mount table, and take the first of each.
+    nix::mount::umount2(&staged, nix::mount::MntFlags::MNT_DETACH)?;
+
+    for gpu in &machine.gpus {
+        pci_device(&gpu.pci, &gpu.slot)?;
+    }
+    machine.nics.iter().try_for_each(rdma_device)
+}
+
+fn pci_device(address: &str, slot: &Slot) -> Result<PathBuf> {
+    let dir = Path::new("/sys/devices").join(&slot.bridges).join(address);
+    write(dir.join("numa_node"), format!("{}\n", slot.numa_node))?;
+    link(&dir, Path::new("/sys/bus/pci/devices").join(address))?;
+    Ok(dir)
+}
+
+fn rdma_device(nic: &Nic) -> Result<()> {
+    let pci = pci_device(&nic.pci, &nic.slot)?;
+    let class_device = |class: &str, name: &str| {
+        let dir = pci.join(class).join(name);
+        link("../..", dir.join("device"))?;
+        link(&dir, Path::new("/sys/class").join(class).join(name)).map(|()| dir)
+    };
+    let verbs = class_device("infiniband_verbs", &format!("uverbs{}", nic.uverbs))?;
+    write(verbs.join("ibdev"), format!("{}\n", nic.name))?;
+
+    let port = class_device("infiniband", &nic.name)?.join("ports/1");
+    write(port.join("state"), if nic.active { "4: ACTIVE\n" } else { "1: DOWN\n" })?;
+    write(port.join("link_layer"), format!("{}\n", nic.link_layer))?;
+    if let Some(interface) = nic.interface {
+        write(port.join("gid_attrs/ndevs/0"), format!("{interface}\n"))?;
+        write(pci.join("net").join(interface).join("dev_port"), "0\n")?;
+    }
+    write("/sys/module/ib_core/parameters/netns_mode", "Y\n")
+}

@@ -1,0 +1,149 @@
+//! Files and commands, with errors that say which.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::mount::MsFlags;
+
+/// A folder in memory that goes with the node.
+pub const SCRATCH: &str = "/run/sim";
+
+/// A file that cargo built beside the running program.
+pub fn built(name: &str) -> Result<PathBuf> {
+    let program = std::env::current_exe()?;
+    let found = program.ancestors().skip(1).take(2).map(|dir| dir.join(name));
+    let mut found = found.filter(|path| !path.parent().is_some_and(|dir| dir.ends_with("deps")));
+    found
+        .find(|path| path.exists())
+        .with_context(|| format!("{name} is not built; run `cargo build --workspace`"))
+}
+
+/// A new, empty folder in `SCRATCH`, with a name that no other on the node has.
+pub fn scratch_dir(prefix: &str) -> Result<PathBuf> {
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    let number = COUNT.fetch_add(1, Ordering::Relaxed);
+    let dir = Path::new(SCRATCH).join(format!("{prefix}-{}-{number}", std::process::id()));
+    fs::create_dir_all(&dir)?;
+    Ok(dir)
+}
+
+/// Makes way for a new file: its folder exists, and nothing is at `path`.
+fn clear(path: &Path) -> Result<()> {
+    let _ = fs::remove_file(path);
+    let dir = path.parent().context("no folder")?;
+    fs::create_dir_all(dir).with_context(|| format!("cannot make {}", dir.display()))
+}
+
+pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+    let path = path.as_ref();
+    clear(path)?;
+    fs::write(path, content).with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn write_program(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+    write(&path, content)?;
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
+}
+
+pub fn copy_program(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+    let from = from.as_ref();
+    write_program(to, fs::read(from).with_context(|| format!("cannot read {}", from.display()))?)
+}
+
+pub fn link(target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
+    let path = path.as_ref();
+    clear(path)?;
+    std::os::unix::fs::symlink(target, path)
+        .with_context(|| format!("cannot link {}", path.display()))
+}
+
+pub fn mount(kind: &str, target: impl AsRef<Path>, options: &str) -> Result<()> {
+    let target = target.as_ref();
+    fs::create_dir_all(target)?;
+    nix::mount::mount(Some(kind), target, Some(kind), MsFlags::empty(), Some(options))
+        .with_context(|| format!("cannot mount {kind} on {}", target.display()))
+}
+
+pub fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
+    let (source, target) = (source.as_ref(), target.as_ref());
+    if !target.exists() {
+        fs::create_dir_all(target)?;
+    }
+    nix::mount::mount(
+        Some(source),
+        target,
+        None::<&str>,
+        MsFlags::MS_BIND | MsFlags::MS_REC,
+        None::<&str>,
+    )
+    .with_context(|| format!("cannot bind {} to {}", source.display(), target.display()))
+}
+
+/// Shows `lower` at `target`, and keeps every write in the folder that is returned.
+pub fn overlay(lower: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<PathBuf> {
+    let (upper, work) = (scratch_dir("upper")?, scratch_dir("work")?);
+    let [lower, changes, work] = [lower.as_ref(), &upper, &work].map(Path::display);
+    mount("overlay", target, &format!("lowerdir={lower},upperdir={changes},workdir={work}"))?;
+    Ok(upper)
+}
+
+/// A command from a line of plain words, with no shell.
+pub fn command(words: &str) -> Command {
+    let mut words = words.split_whitespace();
+    let mut command = Command::new(words.next().unwrap_or_default());
+    command.args(words).stdin(Stdio::null());
+    command
+}
+
+pub fn run(words: &str) -> Result<String> {
+    command(words).succeed()
+}
+
+pub trait Outcome {
+    /// Its standard output, if it succeeds.
+    fn succeed(&mut self) -> Result<String>;
+    /// Its standard error, if it fails.
+    fn fail(&mut self) -> Result<String>;
+}
+
+impl Outcome for Command {
+    fn succeed(&mut self) -> Result<String> {
+        let output = self.output().with_context(|| format!("cannot run {self:?}"))?;
+        let [stdout, stderr] =
+            [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+        ensure!(output.status.success(), "{self:?}: {}\n{stdout}{stderr}", output.status);
+        Ok(stdout.into_owned())
+    }
+
+    fn fail(&mut self) -> Result<String> {
+        let output = self.output().with_context(|| format!("cannot run {self:?}"))?;
+        ensure!(
+            !output.status.success(),
+            "{self:?} succeeded: {}",
+            String::from_utf8_lossy(&output.stdout)
+        );
+        Ok(String::from_utf8_lossy(&output.stderr).into_owned())
+    }
+}
+
+pub fn on_path(program: impl AsRef<OsStr>) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH")?;
+    std::env::split_paths(&path).map(|dir| dir.join(program.as_ref())).find(|path| path.is_file())
+}
+
+pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) -> Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !done() {
+        if Instant::now() > deadline {
+            bail!("gave up waiting until {what}");
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}

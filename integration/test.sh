@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Sets up what the tests need on Debian, and runs them. Arguments go to `cargo test`.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+. integration/scripts/tools.sh
+
+need_packages gcc libc6-dev busybox-static crun iproute2 iptables runc util-linux
+need_rust
+need_cni_plugins
+need_docker
+need_youki
+
+cargo build --locked --workspace
+# Simulated nodes need root; the build does not.
+runner=()
+[ "$(id -u)" = 0 ] || runner=(--config "target.'cfg(unix)'.runner = ['sudo', '-E']")
+cargo "${runner[@]}" test --locked --workspace --no-fail-fast "$@"
