@@ -22,8 +22,8 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     if metadata.len() > limit {
         return Err(io::Error::other(format!("it is over the limit of {} MiB", limit >> 20)));
     }
-    let mut bytes = Vec::with_capacity(metadata.len() as usize);
-    file.take(metadata.len()).read_to_end(&mut bytes)?;
+    let mut bytes = vec![0; metadata.len() as usize];
+    (&file).read_exact(&mut bytes)?;
     Ok(bytes)
 }
 

@@ -51,7 +51,7 @@ impl FromStr for GpuSelector {
             ensure!(first <= last, "the range {word} runs backwards; write {last}-{first}");
             return Ok(Self::Indices(first, last));
         }
-        if let Ok(address) = word.parse() {
+        if let Some(address) = PciAddress::parse(word) {
             return Ok(Self::Pci(address));
         }
         let names_mig = word.starts_with("mig-")

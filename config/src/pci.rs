@@ -14,7 +14,7 @@ pub struct PciAddress {
 }
 
 impl PciAddress {
-    fn parse(text: &str) -> Option<Self> {
+    pub fn parse(text: &str) -> Option<Self> {
         let hex = |digits: &str| {
             let plain = digits.bytes().all(|b| b.is_ascii_hexdigit());
             u32::from_str_radix(digits, 16).ok().filter(|_| plain)

@@ -26,6 +26,8 @@ impl Bundle {
         let bundle = Self { changes: overlay(image, dir.join("rootfs"))?, dir, id };
 
         let mut config: Value = serde_json::from_str(include_str!("../tests/bundles/docker.json"))?;
+        // Debian 12's crun refuses a version that it has not heard of.
+        config["ociVersion"] = "1.0.2".into();
         // These parts lead back to the daemon that wrote it.
         config["hooks"] = json!({});
         config["root"]["path"] = "rootfs".into();

@@ -56,6 +56,12 @@ pub fn copy_program(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> 
     write_program(to, fs::read(from).with_context(|| format!("cannot read {}", from.display()))?)
 }
 
+/// Mounts a program where a package would put it. From disk it starts faster than a copy in memory.
+pub fn install(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+    write(&to, "")?;
+    bind(from, to)
+}
+
 pub fn link(target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
     clear(path)?;

@@ -23,6 +23,8 @@ fn main() -> io::Result<()> {
         fs::write(scripts.join(format!("lib{library}.so")), format!("INPUT(-l:lib{library}.a)"))?;
     }
     println!("cargo::rustc-link-arg-bin=gpushim=-L{}", scripts.display());
-    println!("cargo::rustc-link-arg-bin=gpushim=-static-pie");
+    println!("cargo::rustc-link-arg-bin=gpushim=-static");
+    // Relocating a position-independent build costs three times what all our code does in a call.
+    println!("cargo::rustc-link-arg-bin=gpushim=-no-pie");
     Ok(())
 }

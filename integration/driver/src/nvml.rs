@@ -1,6 +1,6 @@
 //! The part of NVML that gpushim and NVIDIA's own toolkit call.
 
-use std::ffi::{c_char, c_uint};
+use std::ffi::{CStr, c_char, c_uint};
 
 use nvml_wrapper_sys::bindings::{
     nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_GPU as LINK_TO_GPU,
@@ -70,6 +70,10 @@ nvml! {
     fn nvmlDeviceGetCount_v2(out: *mut c_uint) { give(out, NODE.gpus.len() as c_uint) }
     fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, out: *mut Handle) {
         NODE.gpus.get(index as usize).map_or(INVALID_ARGUMENT, |gpu| give(out, gpu))
+    }
+    fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: *mut Handle) {
+        let uuid = CStr::from_ptr(uuid).to_string_lossy();
+        NODE.gpus.iter().find(|gpu| gpu.uuid == uuid).map_or(INVALID_ARGUMENT, |gpu| give(out, gpu))
     }
     fn nvmlDeviceGetName(gpu: Handle, out: *mut c_char, room: c_uint) { give_text(out, room, &gpu.model) }
     fn nvmlDeviceGetUUID(gpu: Handle, out: *mut c_char, room: c_uint) { give_text(out, room, &gpu.uuid) }

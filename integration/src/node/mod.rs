@@ -12,7 +12,7 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod, umask};
 
 use crate::isolate::Cgroup;
 use crate::machines::{FAST_INTERFACE, Machine};
-use crate::shell::{SCRATCH, built, copy_program, link, mount, overlay, write};
+use crate::shell::{SCRATCH, built, install, link, mount, overlay, write};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub const CONFIG: &str = "/etc/gpushim/config.toml";
@@ -85,7 +85,7 @@ fn basic_devices() -> Result<()> {
 /// The product, and whatever the set-up scripts have unpacked into `target/tools`.
 fn install_programs() -> Result<()> {
     for name in ["gpushim", "gpushimctl"] {
-        copy_program(built(name)?, Path::new("/usr/local/bin").join(name))?;
+        install(built(name)?, Path::new("/usr/local/bin").join(name))?;
     }
     let tools = built("gpushim")?.ancestors().nth(2).context("no target folder")?.join("tools");
     for (from, to) in [("bin", "/usr/local/bin"), ("cni", "/opt/cni/bin")] {

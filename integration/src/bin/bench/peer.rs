@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use anyhow::Result;
-use gpushim_integration::shell::{copy_program, run, write};
+use gpushim_integration::shell::{self, run, write};
 
 pub fn install(runtime: &Path) -> Result<()> {
     for name in ["nvidia-ctk", "nvidia-cdi-hook"] {
-        copy_program(runtime.with_file_name(name), Path::new("/usr/bin").join(name))?;
+        shell::install(runtime.with_file_name(name), Path::new("/usr/bin").join(name))?;
     }
-    copy_program(runtime, "/usr/bin/nvidia-container-runtime")?;
+    shell::install(runtime, "/usr/bin/nvidia-container-runtime")?;
     write(
         "/etc/nvidia-container-runtime/config.toml",
         "[nvidia-container-runtime]\nmode = \"cdi\"\nruntimes = [\"runc\"]\n",

@@ -132,9 +132,11 @@ fn write_into(image: &Root, path: &Path, content: &[u8]) -> Result<()> {
 /// Makes `inner`, in the tmpfs, appear at `path`, where the image allows it.
 fn expose(image: &Root, tmpfs_dir: &Path, inner: &Path, path: &Path) -> Result<()> {
     let Ok(dir) = image.own_dir(path.parent().context("no folder")?) else { return Ok(()) };
-    let linked = symlinkat(&tmpfs_dir.join(inner), dir, file_name(path)?);
+    if symlinkat(&tmpfs_dir.join(inner), dir, file_name(path)?).is_ok() {
+        return Ok(());
+    }
     // The image's own copy belongs to another driver, or is the empty file that a mount left.
-    match image.own_file(path).filter(|_| linked.is_err()) {
+    match image.own_file(path) {
         Some(own) => {
             bind(inner, &path_of(&own)).with_context(|| format!("cannot mount {}", path.display()))
         }

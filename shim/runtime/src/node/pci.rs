@@ -39,7 +39,7 @@ impl Place {
             names.skip_while(|name| !(name.starts_with("pci") && name.contains(':')));
         let mut bridges: Vec<String> = below_bridge.map(String::from).collect();
         // A sub-function's folder lies below its PCI function's.
-        let Some(function) = bridges.iter().rposition(|name| name.parse::<PciAddress>().is_ok())
+        let Some(function) = bridges.iter().rposition(|name| PciAddress::parse(name).is_some())
         else {
             return Self::default();
         };

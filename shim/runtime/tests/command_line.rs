@@ -1,0 +1,75 @@
+use std::ffi::OsString;
+use std::path::Path;
+
+use gpushim::command::line::{CommandLine, Verb};
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
+
+fn args(line: &str) -> Vec<OsString> {
+    format!("gpushim {line}").split_whitespace().map(OsString::from).collect()
+}
+
+fn create<'a>(id: &'a str, bundle: &'a str) -> Verb<'a> {
+    Verb::Create { id, bundle: Path::new(bundle), config: Path::new(bundle).join("config.json") }
+}
+
+#[test]
+fn the_verb_the_bundle_and_the_id_are_found() {
+    let exec = |id| Verb::Exec { id, process: Path::new("P") };
+    for (line, expected) in [
+        ("create ID", create("ID", ".")),
+        ("run ID -b B", create("ID", "B")),
+        ("run -db B ID", create("ID", "B")),
+        ("create -bB ID", create("ID", "B")),
+        ("create -b A --bundle B ID", create("ID", "B")),
+        ("create --bundle B -- -ID", create("-ID", "B")),
+        ("create create", create("create", ".")),
+        ("--new-flag value create --newer value ID", create("ID", ".")),
+        ("--new-switch create --newer ID", create("ID", ".")),
+        (
+            "run -f other.json ID",
+            Verb::Create { id: "ID", bundle: Path::new("."), config: "other.json".into() },
+        ),
+        ("exec --process P --detach ID", exec("ID")),
+        ("exec -t -p=P ID", exec("ID")),
+        ("exec ID ls --process P", Verb::Other),
+        ("--root create state ID", Verb::Other),
+        ("--log create delete create", Verb::Other),
+        ("kill create KILL", Verb::Other),
+        ("help create", Verb::Other),
+        ("create --help ID", Verb::Other),
+        ("--version create ID", Verb::Other),
+        ("create --bundle", Verb::Other),
+        ("", Verb::Other),
+    ] {
+        assert_eq!(CommandLine::parse(&args(line)).verb, expected, "{line}");
+    }
+}
+
+fn flag(name: &'static str, value: &'static str) -> impl Strategy<Value = String> {
+    (select(vec!["-", "--"]), select(vec![" ", "="]))
+        .prop_map(move |(dashes, gap)| format!("{dashes}{name}{gap}{value}"))
+}
+
+proptest! {
+    #[test]
+    fn order_and_spelling_make_no_difference(
+        global in (flag("root", "run"), flag("log", "create"), subsequence(vec!["--debug", "--systemd-cgroup", "--rootless auto"], 0..3))
+            .prop_flat_map(|(root, log, rest)| Just([vec![root, log], rest.into_iter().map(String::from).collect()].concat()).prop_shuffle()),
+        own in (flag("bundle", "exec"), flag("pid-file", "-b"), flag("preserve-fds", "2"))
+            .prop_flat_map(|(a, b, c)| Just(vec![a, b, c, "--no-pivot".into(), "ID".into()]).prop_shuffle()),
+    ) {
+        let args = args(&format!("{} create {}", global.join(" "), own.join(" ")));
+        let line = CommandLine::parse(&args);
+        prop_assert_eq!(line.verb, create("ID", "exec"));
+        prop_assert_eq!((line.root, line.log), (Some(Path::new("run")), Some(Path::new("create"))));
+    }
+
+    #[test]
+    fn an_id_is_always_one_of_the_arguments(line in "((-{0,2}[bdp=é]{0,3}|create|exec|--process) ){0,7}") {
+        let args = args(&line);
+        if let Verb::Create { id, .. } | Verb::Exec { id, .. } = CommandLine::parse(&args).verb {
+            prop_assert!(args[2..].iter().any(|arg| arg == id));
+        }
+    }
+}
