@@ -182,7 +182,8 @@ impl Registry {
 
 fn read_spec(path: &Path, wanted: impl Fn(&[u8]) -> bool) -> Result<Option<Spec>> {
     let bytes = files::read(path, MAX_SPEC_BYTES)?;
-    if !wanted(&bytes) {
+    // An empty file may be the one that was meant, cut short by its writer.
+    if !wanted(&bytes) && !bytes.trim_ascii().is_empty() {
         return Ok(None);
     }
     // The engines skip such a file without a word, and we must agree with them on what a name means.

@@ -63,6 +63,7 @@ fn broken_files_stop_nothing_and_are_named_when_they_might_matter() -> Result<()
         ("low/torn.json", "{\"kind\": \"x.io/c\"".into()),
         ("low/unrelated.json", "{\"kind\": \"y.io/c\"".into()),
         ("high/future.yaml", spec("x.io/c", "new", &["b"]).replace("0.5.0", "2.0.0")),
+        ("high/empty.yaml", String::new()),
         ("high/short.yml", spec("x.io/c", "yml", &["b"])),
     ])?;
     nix::unistd::mkfifo(&root.path().join("high/pipe.json"), nix::sys::stat::Mode::S_IRWXU)?;
@@ -75,6 +76,7 @@ fn broken_files_stop_nothing_and_are_named_when_they_might_matter() -> Result<()
         "/low/good.yaml has only x.io/c=a",
         "/low/torn.json: ",
         "/high/future.yaml: cdiVersion \"2.0.0\"",
+        "/high/empty.yaml: it holds no spec",
         "/high/pipe.json: it is not a regular file",
         "/high/short.yml: only names that end in .json or .yaml",
     ] {

@@ -134,3 +134,12 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_packaged_examples_are_valid() {
+    let examples =
+        std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/cdi")).unwrap();
+    let refusals =
+        examples.map(|file| refusal(std::fs::read_to_string(file.unwrap().path()).unwrap()));
+    assert_eq!(refusals.max().as_deref(), Some(""));
+}
