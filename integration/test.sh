@@ -4,11 +4,13 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 . integration/scripts/tools.sh
 
-need_packages gcc libc6-dev busybox-static crun iproute2 iptables runc util-linux
+need_packages gcc libc6-dev busybox-static crun iproute2 iptables musl-tools runc util-linux
 need_rust
 need_cni_plugins
 need_docker
 need_youki
+unpack podman bookworm install podman slirp4netns uidmap
+unpack loaders bookworm download libegl1 libglvnd0 libvulkan1 ocl-icd-libopencl1
 
 cargo build --locked --workspace
 # Simulated nodes need root; the build does not.

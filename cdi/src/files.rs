@@ -45,6 +45,12 @@ impl Access {
     }
 }
 
+/// A name for what is about to be renamed into place. It is random, as process IDs repeat across
+/// the namespaces that can share one folder.
+pub fn draft_name() -> String {
+    format!(".gpushim-{:016x}", RandomState::new().hash_one(0))
+}
+
 /// Writes `path` by rename, so that a reader sees the old content or the new.
 pub fn replace(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
     let path = std::path::absolute(path)?;
@@ -54,8 +60,7 @@ pub fn replace(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
 
 /// As `replace`, in an open folder. A link at `name` is replaced, never followed.
 pub fn replace_in(dir: impl AsFd, name: &OsStr, bytes: &[u8], access: Access) -> io::Result<()> {
-    // Random, as process IDs repeat across the namespaces that can share one folder.
-    let draft = format!(".gpushim-{:016x}", RandomState::new().hash_one(name));
+    let draft = draft_name();
     let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
     let mut file = File::from(openat(&dir, &*draft, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
     let mut publish = || {

@@ -129,8 +129,10 @@ impl Registry {
         self.definitions.iter().map(|(name, known)| (name.as_str(), self.file_of(name, known)))
     }
 
-    pub fn defines(&self, name: &QualifiedName) -> bool {
-        self.definitions.contains_key(&name.to_string())
+    /// `None` if no file defines the name, and an error if two do.
+    pub fn file_for(&self, name: &QualifiedName) -> Option<Result<&SpecFile>> {
+        let (key, known) = self.definitions.get_key_value(&name.to_string())?;
+        Some(self.file_of(key, known))
     }
 
     /// For each name, its file and its edits. A file's common edits come with its first device.

@@ -89,6 +89,12 @@ pub struct DeviceNode {
     pub gid: Option<u32>,
 }
 
+impl DeviceNode {
+    pub fn is_same_device(&self, other: &Self) -> bool {
+        (self.node_type, self.major, self.minor) == (other.node_type, other.major, other.minor)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum NodeType {
     #[serde(rename = "b")]
@@ -110,6 +116,19 @@ pub struct Mount {
     pub options: Vec<String>,
     #[serde(rename = "type", skip_serializing_if = "is_default")]
     pub fs_type: Option<String>,
+}
+
+impl Mount {
+    /// A bind that holds no programs or devices. `access` is `ro` or `rw`.
+    pub fn bind(from: impl Into<PathBuf>, to: impl Into<PathBuf>, access: &str) -> Self {
+        let options = ["rbind", access, "nosuid", "nodev", "noexec", "rprivate"];
+        Self {
+            host_path: from.into(),
+            container_path: to.into(),
+            options: options.map(String::from).into(),
+            fs_type: Some("bind".into()),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]

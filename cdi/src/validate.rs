@@ -11,7 +11,7 @@ const VERSIONS: [&str; 8] =
     ["0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0"];
 
 impl Spec {
-    pub(crate) fn validate(&self) -> Result<()> {
+    pub fn validate(&self) -> Result<()> {
         self.check_version()?;
         name::check_kind(&self.kind)?;
         check_edits(&self.container_edits).context("containerEdits")?;

@@ -23,6 +23,7 @@ pub struct Config {
     pub cni_dirs: Vec<PathBuf>,
     pub driver_root: PathBuf,
     pub defaults: Defaults,
+    pub mps: MpsDaemon,
     pub rdma: RdmaOffer,
     #[serde(rename = "network")]
     pub networks: Vec<Network>,
@@ -34,6 +35,20 @@ pub struct Config {
 #[serde(default, deny_unknown_fields)]
 pub struct Defaults {
     pub rdma: Rdma,
+}
+
+/// Where the host's MPS control daemon is.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MpsDaemon {
+    pub pipe_dir: PathBuf,
+    pub shm_dir: PathBuf,
+}
+
+impl Default for MpsDaemon {
+    fn default() -> Self {
+        Self { pipe_dir: "/tmp/nvidia-mps".into(), shm_dir: "/dev/shm".into() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -79,6 +94,7 @@ impl Default for Config {
             cni_dirs: paths(&["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"]),
             driver_root: "/".into(),
             defaults: Defaults::default(),
+            mps: MpsDaemon::default(),
             rdma: RdmaOffer::default(),
             networks: Vec::new(),
             kubernetes: Kubernetes::default(),
@@ -169,6 +185,8 @@ impl Config {
             ("cdi_dirs", self.cdi_dirs.as_slice()),
             ("cni_dirs", &self.cni_dirs),
             ("driver_root", std::slice::from_ref(&self.driver_root)),
+            ("pipe_dir", std::slice::from_ref(&self.mps.pipe_dir)),
+            ("shm_dir", std::slice::from_ref(&self.mps.shm_dir)),
             ("kubelet_dir", std::slice::from_ref(&self.kubernetes.kubelet_dir)),
         ];
         for (key, paths) in folders {

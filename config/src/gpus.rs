@@ -35,6 +35,35 @@ pub enum GpuSelector {
     /// The start of a UUID, in lower case and without `GPU-`.
     UuidPrefix(String),
     Pci(PciAddress),
+    /// `GPU:MIG`, both as indices.
+    Mig(usize, usize),
+    /// The start of a MIG device's UUID, in lower case and without `MIG-`.
+    MigUuidPrefix(String),
+    /// `MIG-GPU-uuid/gi/ci`, as drivers before 470 named a MIG device.
+    MigInstance {
+        gpu_uuid: String,
+        gpu_instance: u32,
+        compute_instance: u32,
+    },
+}
+
+impl GpuSelector {
+    fn parse_mig_name(name: &str) -> Option<Self> {
+        match name.split('/').collect::<Vec<_>>()[..] {
+            [uuid] if is_uuid_prefix(uuid) => Some(Self::MigUuidPrefix(uuid.into())),
+            [gpu, gpu_instance, compute_instance] => Some(Self::MigInstance {
+                gpu_uuid: gpu.strip_prefix("gpu-").filter(|uuid| is_uuid_prefix(uuid))?.into(),
+                gpu_instance: gpu_instance.parse().ok()?,
+                compute_instance: compute_instance.parse().ok()?,
+            }),
+            _ => None,
+        }
+    }
+}
+
+fn is_uuid_prefix(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_hexdigit())
+        && text.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-')
 }
 
 impl FromStr for GpuSelector {
@@ -54,14 +83,22 @@ impl FromStr for GpuSelector {
         if let Some(address) = PciAddress::parse(word) {
             return Ok(Self::Pci(address));
         }
-        let names_mig = word.starts_with("mig-")
-            || word.split_once(':').is_some_and(|(gpu, mig)| is_number(gpu) && is_number(mig));
-        ensure!(!names_mig, "{word:?} is a MIG device, and this version gives whole GPUs only");
+        if let Some((gpu, mig)) = word.split_once(':')
+            && let (Ok(gpu), Ok(mig)) = (gpu.parse(), mig.parse())
+        {
+            return Ok(Self::Mig(gpu, mig));
+        }
+        if let Some(mig) = word.strip_prefix("mig-").and_then(Self::parse_mig_name) {
+            return Ok(mig);
+        }
+        // AMD's tools print a UUID as a number, without its leading zeroes.
+        if let Some(Ok(id)) = word.strip_prefix("0x").map(|hex| u64::from_str_radix(hex, 16)) {
+            return Ok(Self::UuidPrefix(format!("{id:016x}")));
+        }
 
         let uuid = word.strip_prefix("gpu-").unwrap_or(word);
         ensure!(
-            uuid.starts_with(|c: char| c.is_ascii_hexdigit())
-                && uuid.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-')
+            is_uuid_prefix(uuid)
                 // A bare "1-" or "0-1-2" is a slip in a range, and must not pick a GPU by luck.
                 && (uuid != word || !word.contains('-') || first.len() == 8),
             "{word:?} names no GPU; {}use \"all\", \"none\", or indices, ranges, UUIDs and PCI \
@@ -79,6 +116,11 @@ impl fmt::Display for GpuSelector {
             Self::Indices(first, last) => write!(f, "{first}-{last}"),
             Self::UuidPrefix(prefix) => write!(f, "GPU-{prefix}"),
             Self::Pci(address) => address.fmt(f),
+            Self::Mig(gpu, mig) => write!(f, "{gpu}:{mig}"),
+            Self::MigUuidPrefix(prefix) => write!(f, "MIG-{prefix}"),
+            Self::MigInstance { gpu_uuid, gpu_instance, compute_instance } => {
+                write!(f, "MIG-GPU-{gpu_uuid}/{gpu_instance}/{compute_instance}")
+            }
         }
     }
 }

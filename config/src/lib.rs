@@ -7,7 +7,7 @@ mod pci;
 mod values;
 pub mod words;
 
-pub use file::{Config, Defaults, Grant, Kubernetes, Network, RdmaOffer};
+pub use file::{Config, Defaults, Grant, Kubernetes, MpsDaemon, Network, RdmaOffer};
 pub use glob::Glob;
 pub use gpus::{GpuSelector, Gpus};
 pub use pci::PciAddress;

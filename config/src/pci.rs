@@ -14,6 +14,16 @@ pub struct PciAddress {
 }
 
 impl PciAddress {
+    /// From the 16 bits of bus, device and function that the hardware itself uses.
+    pub fn from_routing_id(domain: u32, id: u16) -> Self {
+        let [bus, slot] = id.to_be_bytes();
+        Self { domain, bus, device: slot >> 3, function: slot & 7 }
+    }
+
+    pub fn first_function(self) -> Self {
+        Self { function: 0, ..self }
+    }
+
     pub fn parse(text: &str) -> Option<Self> {
         let hex = |digits: &str| {
             let plain = digits.bytes().all(|b| b.is_ascii_hexdigit());

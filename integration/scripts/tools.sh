@@ -32,38 +32,57 @@ need_rust() {
   PATH=$PATH:$HOME/.cargo/bin
 }
 
-# unpack SUITE PACKAGE...: unpacks into $tools/SUITE, from the Debian mirror that apt already uses.
-unpack() {
-  local suite=$1 apt=$tools/apt/$1 mirror package
+# suite_apt SUITE ARGUMENT...: apt-get for an empty system, on the Debian mirror that apt already uses.
+suite_apt() {
+  local suite=$1 apt=$tools/apt/$1 mirror
   shift
-  local options=(-qq -o "Dir::Etc::SourceList=$apt/sources.list" -o Dir::Etc::SourceParts=-
-    -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt" -o "APT::Sandbox::User=$(id -un)")
-  # shellcheck disable=SC2016 # apt expands these
-  mirror=$(apt-get indextargets --no-release-info --format '$(RELEASE) $(REPO_URI)' |
-    awk '$1 ~ /^(bookworm|trixie|forky|sid|stable|testing|unstable)$/ && !seen++ { print $2 }')
-  [ -n "$mirror" ] || { echo "apt has no Debian mirror to take $* from" >&2; return 1; }
-  mkdir -p "$apt/lists/partial" "$tools/$suite"
-  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
-    >"$apt/sources.list"
-  apt-get "${options[@]}" update || return
-  (cd "$apt" && apt-get "${options[@]}" download "$@") || return
-  for package in "$apt"/*.deb; do
-    dpkg -x "$package" "$tools/$suite" && rm "$package"
+  local options=(-qq -y -o "Dir::Etc::SourceList=$apt/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$apt/lists" -o "Dir::State::status=$apt/status" -o "Dir::Cache=$apt"
+    -o "APT::Sandbox::User=$(id -un)" -o Debug::NoLocking=true)
+  if [ ! -e "$apt/updated" ]; then
+    # shellcheck disable=SC2016 # apt expands these
+    mirror=$(apt-get indextargets --no-release-info --format '$(RELEASE) $(REPO_URI)' |
+      awk '$1 ~ /^(bookworm|trixie|forky|sid|stable|testing|unstable)$/ && !seen++ { print $2 }')
+    [ -n "$mirror" ] || { echo "apt has no Debian mirror to take $* from" >&2; return 1; }
+    mkdir -p "$apt/lists/partial" "$apt/archives/partial"
+    : >"$apt/status"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
+      >"$apt/sources.list"
+    apt-get "${options[@]}" update && touch "$apt/updated" || return
+  fi
+  (cd "$apt/archives" && apt-get "${options[@]}" "$@")
+}
+
+# unpack NAME SUITE download|install PACKAGE...: unpacks them into $tools/NAME, unless that is there.
+# `install` brings all that they depend on too, for a node to lay over its own /usr.
+unpack() {
+  local dir=$tools/$1 suite=$2 package part
+  shift 2
+  [ -e "$dir" ] && return
+  suite_apt "$suite" --download-only --no-install-recommends "$@" >/dev/null || return
+  rm -rf "$dir.new"
+  for part in bin lib lib64 sbin; do
+    mkdir -p "$dir.new/usr/$part" && ln -s "usr/$part" "$dir.new/$part"
   done
+  for package in "$tools/apt/$suite"/archives/*.deb; do
+    dpkg-deb --fsys-tarfile "$package" | tar -x -C "$dir.new" --keep-directory-symlink \
+      --exclude ./usr/share/doc --exclude ./usr/share/locale --exclude ./usr/share/man || return
+    rm "$package"
+  done
+  mv "$dir.new" "$dir"
 }
 
 need_cni_plugins() {
-  [ -e "$tools/cni/host-local" ] && return
-  unpack bookworm containernetworking-plugins && ln -sfn bookworm/usr/lib/cni "$tools/cni"
+  unpack plugins bookworm download containernetworking-plugins &&
+    ln -sfn plugins/usr/lib/cni "$tools/cni"
 }
 
 # Debian 12's own Docker is too old for --annotation.
 need_docker() {
-  [ -e "$tools/bin/dockerd" ] && return
-  unpack trixie docker.io docker-cli containerd
+  unpack docker trixie download docker.io docker-cli containerd
   mkdir -p "$tools/bin"
-  ln -sf ../trixie/usr/bin/{containerd,containerd-shim-runc-v2,ctr,docker} \
-    ../trixie/usr/sbin/{docker-proxy,dockerd} "$tools/bin"
+  ln -sf ../docker/usr/bin/{containerd,containerd-shim-runc-v2,ctr,docker} \
+    ../docker/usr/sbin/{docker-proxy,dockerd} "$tools/bin"
 }
 
 need_youki() {

@@ -32,9 +32,13 @@ pub fn start(image: &Path) -> Result<()> {
     })?;
     anyhow::ensure!(answers(), "dockerd did not start:\n{}", fs::read_to_string(log_path)?);
 
+    docker(&format!("import {} {IMAGE}", archive(image)?)).succeed().map(drop)
+}
+
+/// The path of a tar file that holds `image`.
+pub fn archive(image: &Path) -> Result<String> {
     let archive = format!("{SCRATCH}/image.tar");
-    run(&format!("tar -C {} -cf {archive} .", image.display()))?;
-    docker(&format!("import {archive} {IMAGE}")).succeed().map(drop)
+    run(&format!("tar -C {} -cf {archive} .", image.display())).map(|_| archive)
 }
 
 pub fn docker(words: &str) -> Command {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use crate::node::driver;
 use crate::shell::{Outcome, built, command, copy_program, link, on_path, scratch_dir, write};
 
 /// A small glibc image with no driver in it: `probe`, `ldconfig`, and busybox where there is one.
@@ -26,6 +27,28 @@ pub fn small() -> Result<PathBuf> {
     std::fs::create_dir(root.join("tmp"))?;
     index_libraries(&root)?;
     Ok(root)
+}
+
+/// Adds `count` libraries to an image and to its loader cache.
+pub fn add_libraries(root: &Path, count: usize) -> Result<()> {
+    for number in 0..count {
+        let name = format!(
+            "lib{:x}-part{}.so.{}",
+            fastrand::Rng::with_seed(number as u64).u32(..),
+            number % 7,
+            number % 12
+        );
+        write(driver::library_dir(root).join(&name), driver::empty_library(&name)?)?;
+    }
+    index_libraries(root)
+}
+
+/// Compiles C source into `output`. `compiler` is a command and its flags.
+pub fn compile(compiler: &str, source: &str, output: &Path) -> Result<()> {
+    let file = scratch_dir("source")?.join("main.c");
+    write(&file, source)?;
+    write(output, "")?;
+    command(compiler).arg(file).arg("-o").arg(output).succeed().map(drop)
 }
 
 /// Rebuilds the image's loader cache with the real `ldconfig`.

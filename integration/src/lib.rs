@@ -9,5 +9,7 @@ pub mod image;
 pub mod isolate;
 pub mod machines;
 pub mod node;
+pub mod podman;
 pub mod report;
 pub mod shell;
+pub mod user;

@@ -10,6 +10,10 @@ pub enum Model {
     Nvswitch8,
     /// Four GPUs in NVLink pairs, and a two-port RoCE NIC with one cable in.
     Pairs4,
+    /// `Pairs4`, with GPU 1 cut into three MIG devices.
+    Mig4,
+    /// Four AMD GPUs in two XGMI hives, the last in two partitions, listed out of PCI order.
+    Amd4,
     /// No GPU, no driver and no RDMA.
     Plain,
 }
@@ -18,7 +22,34 @@ pub enum Model {
 pub struct Machine {
     /// In PCI order.
     pub gpus: Vec<Gpu>,
+    /// In KFD's order.
+    pub amd_gpus: Vec<AmdGpu>,
     pub nics: Vec<Nic>,
+}
+
+#[derive(Clone, Debug)]
+pub struct AmdGpu {
+    pub bus: u64,
+    pub partition: u64,
+    pub hive: u64,
+    pub slot: Slot,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct MigDevice {
+    pub uuid: String,
+    /// The IDs of its GPU instance and its compute instance.
+    pub instance: [u64; 2],
+    /// The minors of their nodes.
+    pub caps: [u64; 2],
+}
+
+impl Gpu {
+    pub fn add_mig_device(&mut self, gpu_instance: u64) {
+        let cap = 3 + 135 * self.minor + 9 * gpu_instance;
+        let uuid = uuid(0x1000 + cap).replace("GPU", "MIG");
+        self.mig.push(MigDevice { uuid, instance: [gpu_instance, 0], caps: [cap, cap + 1] });
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -29,6 +60,7 @@ pub struct Gpu {
     pub minor: u64,
     /// For each link, the PCI address at its other end, or `switch`.
     pub links: Vec<String>,
+    pub mig: Vec<MigDevice>,
     #[serde(skip)]
     pub slot: Slot,
 }
@@ -54,7 +86,7 @@ pub struct Slot {
 
 pub const FAST_INTERFACE: &str = "enp94s0f1np1";
 
-fn address(bus: u64) -> String {
+pub fn address(bus: u64) -> String {
     format!("0000:{bus:02x}:00.0")
 }
 
@@ -86,6 +118,12 @@ impl Model {
         match self {
             Self::Nvswitch8 => nvswitch8(),
             Self::Pairs4 => pairs4(),
+            Self::Mig4 => {
+                let mut machine = pairs4();
+                [7, 8, 9].into_iter().for_each(|id| machine.gpus[1].add_mig_device(id));
+                machine
+            }
+            Self::Amd4 => amd4(),
             Self::Plain => Machine::default(),
         }
     }
@@ -106,6 +144,7 @@ fn nvswitch8() -> Machine {
             model: "NVIDIA A100-SXM4-80GB",
             minor: minors[index],
             links: vec!["switch".into(); 12],
+            mig: Vec::new(),
             slot: Slot::on_switch(root_bus, side, numa_node),
         });
         machine.nics.push(Nic {
@@ -130,10 +169,24 @@ fn pairs4() -> Machine {
         model: "NVIDIA A40",
         minor: [1, 0, 3, 2][index],
         links: vec![address(buses[index ^ 1]); 4],
+        mig: Vec::new(),
         slot: Slot::on_root_port(buses[index] - 1, 0, index as u64 / 2),
     };
     let nics = vec![roce("mlx5_0", 1, 0, None), roce("mlx5_1", 0, 1, Some(FAST_INTERFACE))];
-    Machine { gpus: (0..4).map(gpu).collect(), nics }
+    Machine { gpus: (0..4).map(gpu).collect(), nics, ..Machine::default() }
+}
+
+fn amd4() -> Machine {
+    let gpu = |(bus, partition)| {
+        let half = bus / 0x80;
+        AmdGpu { bus, partition, hive: 0xA0 + half, slot: Slot::on_root_port(bus - 1, 0, half) }
+    };
+    let amd_gpus = [(0x43, 0), (0x03, 0), (0xc3, 0), (0xc3, 1), (0x83, 0)].map(gpu).into();
+    Machine {
+        amd_gpus,
+        nics: vec![roce("mlx5_0", 0, 0, Some(FAST_INTERFACE))],
+        ..Machine::default()
+    }
 }
 
 fn roce(name: &str, uverbs: u64, function: u64, interface: Option<&'static str>) -> Nic {

@@ -16,6 +16,10 @@ use serde::{Deserialize, Serialize};
 pub struct Report {
     /// The UUIDs that CUDA would compute on, or `None` if `libcuda.so.1` does not load.
     pub cuda: Option<Vec<String>>,
+    /// The major version of the `libcuda.so.1` that loads.
+    pub cuda_driver: Option<i32>,
+    /// As `open`, for `/dev/dri` and `/dev/kfd`.
+    pub drm: Vec<String>,
     /// The GPU and RDMA nodes that the device cgroup lets the process open.
     pub open: Vec<String>,
     /// Those that are there, and give `EPERM`.
@@ -39,17 +43,7 @@ impl FromStr for Report {
 
 impl Report {
     pub fn gather() -> Result<Self> {
-        let entries =
-            ["/dev", "/dev/infiniband"].into_iter().flat_map(fs::read_dir).flatten().flatten();
-        let mut nodes: Vec<String> =
-            entries.map(|entry| entry.path().display().to_string()).collect();
-        nodes
-            .retain(|path| path.starts_with("/dev/nvidia") || path.starts_with("/dev/infiniband/"));
-        nodes.sort();
-        let (denied, open) = nodes.into_iter().partition(|path| {
-            let opened = OpenOptions::new().read(true).write(true).open(path);
-            opened.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
-        });
+        let (denied, open) = try_nodes(&["/dev/nvidia", "/dev/infiniband/", "/dev/gdrdrv"]);
         let addresses = getifaddrs()?.filter_map(|entry| {
             let (address, mask) =
                 (entry.address?.as_sockaddr_in()?.ip(), entry.netmask?.as_sockaddr_in()?.ip());
@@ -57,6 +51,8 @@ impl Report {
         });
         Ok(Self {
             cuda: cuda_gpus().ok(),
+            cuda_driver: cuda_driver().ok(),
+            drm: try_nodes(&["/dev/dri/", "/dev/kfd"]).1,
             open,
             denied,
             env: std::env::vars().collect(),
@@ -79,6 +75,31 @@ impl Report {
     pub fn var(&self, name: &str) -> Option<&str> {
         self.env.get(name).map(String::as_str)
     }
+}
+
+/// Of the nodes whose paths start so, those that are denied and those that open.
+fn try_nodes(prefixes: &[&str]) -> (Vec<String>, Vec<String>) {
+    let dirs = ["", "/dri", "/infiniband", "/nvidia-caps", "/nvidia-caps-imex-channels"];
+    let entries =
+        dirs.iter().flat_map(|dir| fs::read_dir(format!("/dev{dir}"))).flatten().flatten();
+    let paths = entries.map(|entry| entry.path()).filter(|path| !path.is_dir());
+    let mut nodes: Vec<String> = paths.map(|path| path.display().to_string()).collect();
+    nodes.retain(|path| prefixes.iter().any(|prefix| path.starts_with(prefix)));
+    nodes.sort();
+    nodes.into_iter().partition(|path| {
+        let opened = OpenOptions::new().read(true).write(!path.contains("nvidia-caps/")).open(path);
+        opened.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+    })
+}
+
+fn cuda_driver() -> Result<c_int> {
+    let mut version = 0;
+    // SAFETY: the signature is that of cuda.h.
+    unsafe {
+        let cuda = Library::new("libcuda.so.1")?;
+        cuda.get::<extern "C" fn(&mut c_int) -> c_int>(b"cuDriverGetVersion")?(&mut version);
+    }
+    Ok(version)
 }
 
 fn cuda_gpus() -> Result<Vec<String>> {

@@ -153,3 +153,14 @@ pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) -> Result<()> {
     }
     Ok(())
 }
+
+/// The results of `count` calls of `work` that start together.
+pub fn at_once<T: Send>(count: usize, work: impl Fn() -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..count).map(|_| scope.spawn(&work)).collect();
+        let joined = threads.into_iter().map(|thread| thread.join());
+        joined
+            .map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}

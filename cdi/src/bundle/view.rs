@@ -38,8 +38,13 @@ lenient! {
         path: PathBuf,
     }
     Process {
+        capabilities: Capabilities,
         env: Env,
         rlimits: Vec<Rlimit>,
+        user: User,
+    }
+    Capabilities {
+        bounding: Vec<String>,
     }
     User {
         uid: u32,

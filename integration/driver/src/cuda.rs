@@ -12,12 +12,24 @@ const UNKNOWN: c_int = 999;
 
 /// `CUDA_VISIBLE_DEVICES` is read up to its first entry that names nothing.
 fn visible() -> Vec<&'static Gpu> {
-    let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") else { return NODE.gpus.iter().collect() };
+    let devices = |gpu: &'static Gpu| match gpu.mig.is_empty() {
+        true => std::slice::from_ref(gpu),
+        false => &gpu.mig_handles,
+    };
+    let all: Vec<_> = NODE.gpus.iter().flat_map(devices).collect();
+    let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") else { return all };
     let find = |entry: &str| match entry.parse::<usize>() {
-        Ok(index) => NODE.gpus.get(index),
-        Err(_) => NODE.gpus.iter().find(|gpu| entry.len() > 4 && gpu.uuid.starts_with(entry)),
+        Ok(index) => NODE.gpus.get(index).and_then(|gpu| devices(gpu).first()),
+        Err(_) => all.iter().copied().find(|gpu| entry.len() > 4 && gpu.uuid.starts_with(entry)),
     };
     list.split(',').map_while(find).collect()
+}
+
+/// Gives the driver's major version, by which a test tells one copy of this library from another.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDriverGetVersion(version: *mut c_int) -> c_int {
+    *version = NODE.version[..3].parse().expect("a version");
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]

@@ -22,7 +22,7 @@ struct Node {
     gpus: Vec<Gpu>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Gpu {
     uuid: String,
     pci: String,
@@ -30,6 +30,41 @@ struct Gpu {
     minor: u32,
     /// For each link, the PCI address at its other end, or `switch`.
     links: Vec<String>,
+    mig: Vec<MigDevice>,
+    /// Set where this is a MIG device's handle.
+    #[serde(skip)]
+    instance: Option<[u32; 2]>,
+    #[serde(skip)]
+    mig_handles: Vec<Gpu>,
+}
+
+#[derive(Deserialize)]
+struct MigDevice {
+    uuid: String,
+    instance: [u32; 2],
+    caps: [u32; 2],
+}
+
+impl Gpu {
+    fn open_mig_devices(&mut self) {
+        let readable =
+            |cap| access(&*format!("/dev/nvidia-caps/nvidia-cap{cap}"), AccessFlags::R_OK).is_ok();
+        // NVML makes a missing node when root calls it.
+        let is_host = std::path::Path::new("/proc/driver/nvidia/version").exists();
+        let missing =
+            |cap| !std::path::Path::new(&format!("/dev/nvidia-caps/nvidia-cap{cap}")).exists();
+        let open = self
+            .mig
+            .iter()
+            .filter(|mig| mig.caps.iter().all(|cap| readable(cap) || is_host && missing(cap)));
+        let handle = |mig: &MigDevice| Self {
+            uuid: mig.uuid.clone(),
+            model: format!("{} MIG 1g.10gb", self.model),
+            instance: Some(mig.instance),
+            ..Self::default()
+        };
+        self.mig_handles = open.map(handle).collect();
+    }
 }
 
 static NODE: LazyLock<Node> = LazyLock::new(|| {
@@ -43,6 +78,7 @@ static NODE: LazyLock<Node> = LazyLock::new(|| {
     let description = library.rsplit(|byte| *byte == 0).next().unwrap_or_default();
     let mut node: Node = serde_json::from_slice(description).expect("a description is appended");
     node.gpus.retain(|gpu| can_open(&format!("/dev/nvidia{}", gpu.minor)));
+    node.gpus.iter_mut().for_each(Gpu::open_mig_devices);
     node
 });
 

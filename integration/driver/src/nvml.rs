@@ -9,6 +9,7 @@ use nvml_wrapper_sys::bindings::{
     nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_SIZE as INSUFFICIENT_SIZE,
     nvmlReturn_enum_NVML_ERROR_INVALID_ARGUMENT as INVALID_ARGUMENT,
     nvmlReturn_enum_NVML_ERROR_LIB_RM_VERSION_MISMATCH as VERSION_MISMATCH,
+    nvmlReturn_enum_NVML_ERROR_NOT_FOUND as NOT_FOUND,
     nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED as NOT_SUPPORTED,
     nvmlReturn_enum_NVML_SUCCESS as SUCCESS, nvmlReturn_t as Status,
 };
@@ -79,7 +80,15 @@ nvml! {
     fn nvmlDeviceGetUUID(gpu: Handle, out: *mut c_char, room: c_uint) { give_text(out, room, &gpu.uuid) }
     fn nvmlDeviceGetMinorNumber(gpu: Handle, out: *mut c_uint) { give(out, gpu.minor) }
     fn nvmlDeviceGetPciInfo_v3(gpu: Handle, out: *mut nvmlPciInfo_t) { give_pci(out, &gpu.pci) }
-    fn nvmlDeviceGetMigMode(_gpu: Handle, _current: *mut c_uint, _pending: *mut c_uint) { NOT_SUPPORTED }
+    fn nvmlDeviceGetMigMode(gpu: Handle, current: *mut c_uint, pending: *mut c_uint) {
+        if gpu.mig.is_empty() { NOT_SUPPORTED } else { give(current, 1) | give(pending, 1) }
+    }
+    fn nvmlDeviceGetMaxMigDeviceCount(gpu: Handle, out: *mut c_uint) { give(out, if gpu.mig.is_empty() { 0 } else { 7 }) }
+    fn nvmlDeviceGetMigDeviceHandleByIndex(gpu: Handle, index: c_uint, out: *mut Handle) {
+        gpu.mig_handles.get(index as usize).map_or(NOT_FOUND, |mig| give(out, mig))
+    }
+    fn nvmlDeviceGetGpuInstanceId(mig: Handle, out: *mut c_uint) { mig.instance.map_or(NOT_SUPPORTED, |[id, _]| give(out, id)) }
+    fn nvmlDeviceGetComputeInstanceId(mig: Handle, out: *mut c_uint) { mig.instance.map_or(NOT_SUPPORTED, |[_, id]| give(out, id)) }
     fn nvmlDeviceGetNvLinkState(gpu: Handle, link: c_uint, out: *mut c_uint) {
         with_link(gpu, link, |_| give(out, 1))
     }

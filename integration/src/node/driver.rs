@@ -10,11 +10,13 @@ use serde_json::json;
 
 use super::char_device;
 use crate::machines::Machine;
-use crate::shell::{built, copy_program, link, write, write_program};
+use crate::shell::{SCRATCH, bind, built, copy_program, link, write, write_program};
 
 pub const VERSION: &str = "570.124.06";
 /// From the range that Linux keeps for local use, so that no real driver is behind it.
 pub const UVM_MAJOR: u64 = 120;
+
+pub const CAPS_MAJOR: u64 = 122;
 
 const OTHER_PROGRAMS: [&str; 6] = [
     "nvidia-debugdump",
@@ -72,8 +74,61 @@ pub fn install_files(machine: &Machine, version: &str, root: &Path) -> Result<()
     {
         install(file, soname, empty_library(soname)?)?;
     }
+    install_vendor_files(version, root)?;
     copy_program(built("nvidia-smi")?, root.join("usr/bin/nvidia-smi"))?;
     OTHER_PROGRAMS.iter().try_for_each(|name| write_program(root.join("usr/bin").join(name), ""))
+}
+
+fn install_vendor_files(version: &str, root: &Path) -> Result<()> {
+    let icd = |library: &str| {
+        json!({ "file_format_version": "1.0.0", "ICD": { "library_path": library, "api_version": "1.3.0" } }).to_string()
+    };
+    // As Red Hat's packages do, this names its library by the host's path.
+    let vulkan = library_dir(Path::new("/")).join("libGLX_nvidia.so.0");
+    for (path, text) in [
+        ("etc/OpenCL/vendors/nvidia.icd", "libnvidia-opencl.so.1\n".into()),
+        ("usr/share/vulkan/icd.d/nvidia_icd.json", icd(&vulkan.to_string_lossy())),
+        ("usr/share/glvnd/egl_vendor.d/10_nvidia.json", icd("libEGL_nvidia.so.0")),
+        ("usr/share/egl/egl_external_platform.d/15_nvidia_gbm.json", icd("libnvidia-egl-gbm.so.1")),
+        ("usr/share/nvidia/nvoptix.bin", version.into()),
+        (&format!("usr/lib/firmware/nvidia/{version}/gsp_ga10x.bin"), version.into()),
+    ] {
+        write(root.join(path), text)?;
+    }
+    Ok(())
+}
+
+/// Makes `/proc/devices` list the driver, with `nvidia-uvm` at this major or not loaded.
+pub fn list_majors(uvm_major: Option<u64>) -> Result<()> {
+    let uvm = uvm_major.map(|major| format!("{major} nvidia-uvm\n")).unwrap_or_default();
+    let text = format!(
+        "Character devices:\n  1 mem\n195 nvidia\n{uvm}{CAPS_MAJOR} nvidia-caps\n123 nvidia-fs\n124 gdrdrv\n\
+         125 nvidia-nvswitch\n126 nvidia-caps-imex-channels\n\nBlock devices:\n  7 loop\n"
+    );
+    let file = Path::new(SCRATCH).join("devices");
+    let first = !file.exists();
+    fs::write(&file, text)?;
+    if first { bind(file, "/proc/devices") } else { Ok(()) }
+}
+
+/// Shows `machine`'s MIG devices in `/proc`. As with the real driver, they get no nodes by that.
+pub fn list_capabilities(machine: &Machine) -> Result<()> {
+    let dir = Path::new("/proc/driver/nvidia/capabilities");
+    let _ = fs::remove_dir_all(dir);
+    let capability = |path: &str, minor| {
+        write(dir.join(path), format!("DeviceFileMinor: {minor}\nDeviceFileMode: 292\n"))
+    };
+    capability("mig/config", 1)?;
+    capability("mig/monitor", 2)?;
+    for gpu in &machine.gpus {
+        fs::create_dir_all(dir.join(format!("gpu{}/mig", gpu.minor)))?;
+        for mig in &gpu.mig {
+            let instance = format!("gpu{}/mig/gi{}", gpu.minor, mig.instance[0]);
+            capability(&format!("{instance}/access"), mig.caps[0])?;
+            capability(&format!("{instance}/ci{}/access", mig.instance[1]), mig.caps[1])?;
+        }
+    }
+    Ok(())
 }
 
 pub fn load_module(machine: &Machine, version: &str, uvm_major: u64) -> Result<()> {
@@ -83,6 +138,9 @@ pub fn load_module(machine: &Machine, version: &str, uvm_major: u64) -> Result<(
         "NVRM version: NVIDIA UNIX Open Kernel Module for {ARCH}  {version}  Release Build\n"
     );
     write("/proc/driver/nvidia/version", banner)?;
+    write("/proc/driver/nvidia/params", "ModifyDeviceFiles: 1\nDeviceFileMode: 438\n")?;
+    list_majors(Some(uvm_major))?;
+    list_capabilities(machine)?;
     for gpu in &machine.gpus {
         let information = format!(
             "Model: \t\t {}\nGPU UUID: \t {}\nDevice Minor: \t {}\n",

@@ -1,21 +1,26 @@
 //! Laying out a simulated node, in a mount namespace that is already private.
 
+pub mod amd;
 pub mod driver;
 pub mod network;
 mod sysfs;
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod, umask};
 
 use crate::isolate::Cgroup;
 use crate::machines::{FAST_INTERFACE, Machine};
-use crate::shell::{SCRATCH, built, install, link, mount, overlay, write};
+use crate::shell::{Outcome, SCRATCH, built, command, install, link, mount, overlay, write};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub const CONFIG: &str = "/etc/gpushim/config.toml";
+
+pub const VIDEO_GROUP: u32 = 44;
+pub const RENDER_GROUP: u32 = 109;
 
 pub fn build(machine: &Machine, cgroups: &[Cgroup]) -> Result<()> {
     umask(Mode::from_bits_truncate(0o022));
@@ -24,7 +29,7 @@ pub fn build(machine: &Machine, cgroups: &[Cgroup]) -> Result<()> {
     // A user namespace may mount procfs only while one instance has nothing mounted over it.
     mount("proc", Path::new(SCRATCH).join("proc"), "")?;
     mount("tmpfs", "/proc/driver", "mode=755")?;
-    for dir in ["/usr", "/etc", "/opt"].into_iter().filter(|dir| Path::new(dir).exists()) {
+    for dir in ["/usr", "/etc", "/opt", "/var"].into_iter().filter(|dir| Path::new(dir).exists()) {
         overlay(dir, dir)?;
     }
     for hosts_own in ["/etc/cdi", "/etc/gpushim", "/etc/docker", "/etc/containerd"] {
@@ -36,6 +41,9 @@ pub fn build(machine: &Machine, cgroups: &[Cgroup]) -> Result<()> {
     if !machine.gpus.is_empty() {
         driver::install_files(machine, driver::VERSION, Path::new("/"))?;
         driver::load_module(machine, driver::VERSION, driver::UVM_MAJOR)?;
+    }
+    if !machine.amd_gpus.is_empty() {
+        amd::build(machine)?;
     }
     for nic in &machine.nics {
         char_device(format!("/dev/infiniband/uverbs{}", nic.uverbs), 231, 192 + nic.uverbs)?;
@@ -57,7 +65,33 @@ pub fn char_device(path: impl AsRef<Path>, major: u64, minor: u64) -> Result<()>
     fs::remove_file(path)?;
     mknod(path, SFlag::S_IFCHR, Mode::empty(), makedev(major, minor))
         .with_context(|| format!("cannot make {}", path.display()))?;
-    Ok(fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o666))?)
+    Ok(fs::set_permissions(path, PermissionsExt::from_mode(0o666))?)
+}
+
+fn group_device(path: &str, major: u64, minor: u64, group: u32) -> Result<()> {
+    char_device(path, major, minor)?;
+    chown(path, None, Some(group))?;
+    Ok(fs::set_permissions(path, PermissionsExt::from_mode(0o660))?)
+}
+
+/// What the set-up scripts have unpacked as `name`.
+pub fn tool(name: &str) -> Result<PathBuf> {
+    let dir =
+        built("gpushim")?.ancestors().nth(2).context("no target folder")?.join("tools").join(name);
+    anyhow::ensure!(dir.exists(), "{name} is missing; run integration/test.sh");
+    Ok(dir)
+}
+
+/// Installs the packages that were unpacked as `name` on this node alone.
+pub fn add_packages(name: &str) -> Result<()> {
+    let dir = tool(name)?;
+    for (part, clash) in [("usr", "--remove-destination"), ("etc", "--no-clobber")] {
+        command(&format!("cp -dR --preserve=mode {clash}"))
+            .arg(dir.join(part))
+            .arg("/")
+            .succeed()?;
+    }
+    Ok(())
 }
 
 fn basic_devices() -> Result<()> {
@@ -87,9 +121,8 @@ fn install_programs() -> Result<()> {
     for name in ["gpushim", "gpushimctl"] {
         install(built(name)?, Path::new("/usr/local/bin").join(name))?;
     }
-    let tools = built("gpushim")?.ancestors().nth(2).context("no target folder")?.join("tools");
     for (from, to) in [("bin", "/usr/local/bin"), ("cni", "/opt/cni/bin")] {
-        for tool in fs::read_dir(tools.join(from)).into_iter().flatten().flatten() {
+        for tool in tool(from).into_iter().flat_map(fs::read_dir).flatten().flatten() {
             link(tool.path(), Path::new(to).join(tool.file_name()))?;
         }
     }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use super::{RENDER_GROUP, VIDEO_GROUP, group_device};
 use crate::isolate::Cgroup;
 use crate::machines::{Machine, Nic, Slot};
 use crate::shell::{SCRATCH, bind, link, mount, write};
@@ -25,12 +26,26 @@ pub fn build(machine: &Machine, cgroups: &[Cgroup]) -> Result<()> {
     nix::mount::umount2(&staged, nix::mount::MntFlags::MNT_DETACH)?;
 
     for gpu in &machine.gpus {
-        pci_device(&gpu.pci, &gpu.slot)?;
+        drm_device(&pci_device(&gpu.pci, &gpu.slot)?, gpu.minor)?;
     }
     machine.nics.iter().try_for_each(rdma_device)
 }
 
-fn pci_device(address: &str, slot: &Slot) -> Result<PathBuf> {
+/// Gives the device at `dir` its two nodes in `/dev/dri`.
+pub(super) fn drm_device(dir: &Path, number: u64) -> Result<()> {
+    let render = 128 + number;
+    for (name, minor, group) in [
+        (format!("card{number}"), number, VIDEO_GROUP),
+        (format!("renderD{render}"), render, RENDER_GROUP),
+    ] {
+        link("../..", dir.join("drm").join(&name).join("device"))?;
+        link(dir.join("drm").join(&name), Path::new("/sys/class/drm").join(&name))?;
+        group_device(&format!("/dev/dri/{name}"), 226, minor, group)?;
+    }
+    Ok(())
+}
+
+pub(super) fn pci_device(address: &str, slot: &Slot) -> Result<PathBuf> {
     let dir = Path::new("/sys/devices").join(&slot.bridges).join(address);
     write(dir.join("numa_node"), format!("{}\n", slot.numa_node))?;
     link(&dir, Path::new("/sys/bus/pci/devices").join(address))?;

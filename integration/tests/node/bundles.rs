@@ -69,7 +69,7 @@ fn captured_bundles_lose_nothing_and_a_second_create_changes_nothing() {
             write(bundle.config_path(), original.to_string())?;
             edit_only(bundle.ask("gpus=0 peers=nvlink rdma=nearest")?)?;
             let edited = bundle.config()?;
-            assert_eq!(edited["linux"]["devices"].as_array().map(Vec::len), Some(8));
+            assert_eq!(edited["linux"]["devices"].as_array().map(Vec::len), Some(10));
             let mut changed = lost(&original, &edited);
             changed.retain(|value| !value.as_str().is_some_and(|text| text.starts_with("size=")));
             assert_eq!(changed, [format!("PATH={}", node::PATH)]);

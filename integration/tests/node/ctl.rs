@@ -1,9 +1,5 @@
 use crate::support::*;
 
-fn json_of(words: &str) -> Result<Value> {
-    Ok(serde_json::from_str(&run(&format!("gpushimctl {words} --json"))?)?)
-}
-
 #[test]
 fn list_and_discover_show_the_node() {
     on_node(Pairs4, || {
@@ -14,7 +10,7 @@ fn list_and_discover_show_the_node() {
         let gpu = &listing["gpus"][2];
         assert_eq!(
             json!([gpu["pci"], gpu["node"], gpu["nvlink"], gpu["nearestRdma"]]),
-            json!(["0000:86:00.0", "/dev/nvidia3", [3], "mlx5_1"])
+            json!(["0000:86:00.0", "/dev/nvidia3", ["3"], "mlx5_1"])
         );
 
         let text = run("gpushimctl list")?;
@@ -48,7 +44,7 @@ fn explain_changes_nothing_and_says_what_the_container_then_gets() {
             .filter_map(|node| node["path"].as_str())
             .collect();
         nodes.sort();
-        assert_eq!(nodes, report.open);
+        assert_eq!(nodes, [report.drm, report.open].concat());
 
         let by_flags = json_of("explain --gpus 1 --peers nvlink --rdma nearest")?;
         assert_eq!(

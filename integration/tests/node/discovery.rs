@@ -1,5 +1,3 @@
-use gpushim_integration::node::driver;
-
 use crate::support::*;
 
 const CTL: &str = "/usr/local/bin/gpushimctl";
@@ -24,10 +22,7 @@ fn creates_that_start_together_discover_once_and_a_new_driver_is_noticed() {
                 .script("nvidia-smi; stat -c %t /dev/nvidia-uvm")?
                 .run()
         };
-        let outputs = std::thread::scope(|scope| {
-            [(); 8].map(|()| scope.spawn(start)).map(|thread| thread.join().unwrap())
-        });
-        for output in outputs {
+        for output in at_once(8, start) {
             assert_has(&output?, driver::VERSION);
         }
         assert_eq!(fs::read("/run/discoveries")?.len(), 1);
@@ -35,9 +30,63 @@ fn creates_that_start_together_discover_once_and_a_new_driver_is_noticed() {
         driver::load_module(&Nvswitch8.machine(), "580.65.06", 0x7b)?;
         assert_refused(&asking("gpus=0")?, "does not match the kernel's driver")?;
         driver::install_files(&Nvswitch8.machine(), "580.65.06", Path::new("/"))?;
-        let output = start()?;
-        assert_has(&output, "580.65.06");
-        assert_has(&output, "\n7b\n");
+        // A reload leaves the old node behind.
+        node::char_device("/dev/nvidia-uvm", driver::UVM_MAJOR, 0)?;
+        fs::remove_file("/run/discoveries")?;
+        for output in at_once(50, start) {
+            let output = output?;
+            assert_has(&output, "580.65.06");
+            assert_has(&output, "\n7b\n");
+        }
+        assert_eq!(fs::read("/run/discoveries")?.len(), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn missing_uvm_nodes_are_made_and_the_module_is_loaded_for_them() {
+    on_node(Pairs4, || {
+        let remove = || run("rm /dev/nvidia-uvm /dev/nvidia-uvm-tools");
+        remove()?;
+        assert_eq!(asking("gpus=0")?.probe()?.cuda, uuids(Pairs4, &[0]));
+
+        driver::list_majors(None)?;
+        write_program("/usr/bin/modprobe", "#!/bin/sh\nexit 1")?;
+        assert_refused(&asking("gpus=0")?, "is left from an earlier load of nvidia-uvm")?;
+        remove()?;
+        assert_refused(&asking("gpus=0")?, "nvidia-modprobe -u -c0")?;
+        let load = format!(
+            "#!/bin/sh\n[ \"$*\" = '-u -c0' ] && printf '195 nvidia\\n127 nvidia-uvm\\n' >{SCRATCH}/devices"
+        );
+        write_program("/usr/bin/nvidia-modprobe", load)?;
+        assert_eq!(
+            asking("gpus=0")?.script("stat -c %t:%T /dev/nvidia-uvm*")?.run()?,
+            "7f:0\n7f:1\n"
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn the_driver_may_be_anywhere_and_in_no_loader_cache() {
+    on_node(Plain, || {
+        let (machine, root) = (Pairs4.machine(), Path::new("/run/nvidia/driver"));
+        driver::install_files(&machine, driver::VERSION, root)?;
+        driver::load_module(&machine, driver::VERSION, driver::UVM_MAJOR)?;
+        fs::rename(driver::library_dir(root), root.join("lib64"))?;
+        // Absolute, as a link in a driver container's root is.
+        link(format!("/lib64/libcuda.so.{}", driver::VERSION), root.join("lib64/libcuda.so.1"))?;
+        assert_refused(&asking("gpus=1")?, "set driver_root")?;
+        fs::create_dir(root.join("dev"))?;
+        run(
+            "cp -a /dev/nvidiactl /dev/nvidia0 /dev/nvidia1 /dev/nvidia2 /dev/nvidia3 /run/nvidia/driver/dev",
+        )?;
+        configure("driver_root = '/run/nvidia/driver'")?;
+        let report = asking("gpus=1")?
+            .script("nvidia-smi && cat /etc/OpenCL/vendors/* && probe")?
+            .probe()?;
+        assert_eq!(report.cuda, uuids(Pairs4, &[1]));
+        assert!(root.join("dev/nvidia-uvm").exists());
         Ok(())
     });
 }

@@ -1,10 +1,4 @@
-use gpushim_integration::node::driver;
-
 use crate::support::*;
-
-fn libraries(listing: &str) -> Vec<&str> {
-    listing.lines().filter(|line| line.contains("=>")).collect()
-}
 
 #[test]
 fn this_machines_own_distribution_loads_the_driver_and_keeps_its_libraries() {
@@ -28,7 +22,7 @@ fn this_machines_own_distribution_loads_the_driver_and_keeps_its_libraries() {
 #[test]
 fn root_in_the_container_cannot_write_the_hosts_driver() {
     on_node(Pairs4, || {
-        let script = "for f in /dev/gpushim/lib/* /dev/gpushim/bin/* /dev/gpushim/new; do touch $f; done 2>&1";
+        let script = "for f in /dev/gpushim/lib/* /dev/gpushim/bin/* /dev/gpushim/new /etc/OpenCL/vendors/*; do touch $f; done 2>&1";
         let output = asking("gpus=0")?.script(&format!("{script}; true"))?.run()?;
         assert!(
             output.lines().count() > 44
@@ -73,20 +67,64 @@ fn a_bundle_that_brings_a_driver_gets_no_second_one() {
     });
 }
 
+/// Asks each real loader to start, and so to look for its vendors' libraries.
+const START_LOADERS: &str = r#"
+    #include <dlfcn.h>
+    #define CALL(library, name) ((long (*)()) dlsym(dlopen(library, RTLD_NOW), name))
+    int main(void) {
+        unsigned count = 0;
+        CALL("libOpenCL.so.1", "clGetPlatformIDs")(0L, 0L, &count);
+        CALL("libvulkan.so.1", "vkEnumerateInstanceExtensionProperties")(0L, &count, 0L);
+        CALL("libEGL.so.1", "eglGetDisplay")(0L);
+    }"#;
+
 #[test]
-fn an_images_links_lead_nowhere_outside_it() {
+fn the_real_egl_vulkan_and_opencl_loaders_find_the_driver() {
     on_node(Pairs4, || {
-        let volume = scratch_dir("volume")?;
+        let image = image::small()?;
+        let loaders = driver::library_dir(&node::tool("loaders")?);
+        for name in
+            names(&loaders).iter().filter(|name| name.ends_with(".so.1") || name.ends_with(".so.0"))
+        {
+            image::add_program(&image, &loaders.join(name), &format!("usr/lib/{name}"))?;
+        }
+        image::compile("cc", START_LOADERS, &image.join("bin/loaders"))?;
+        image::index_libraries(&image)?;
+        for read_only in [false, true] {
+            let bundle = Bundle::new(&image)?;
+            bundle.ask("gpus=2 peers=all")?.script("LD_DEBUG=libs loaders 2>&1; probe")?;
+            if read_only {
+                bundle.edit(|config| config["process"]["user"]["uid"] = 1000.into())?;
+                make_read_only(&bundle)?;
+            }
+            let output = bundle.run()?;
+            for library in ["libnvidia-opencl.so.1", "libGLX_nvidia.so.0", "libEGL_nvidia.so.0"] {
+                assert_has(&output, &format!("calling init: /dev/gpushim/lib/{library}"));
+            }
+            assert_eq!(output.parse::<Report>()?.drm, ["/dev/dri/card3", "/dev/dri/renderD131"]);
+        }
+
+        let script = "readlink /dev/dri/by-path/*86:00.0-render; cat /lib/firmware/nvidia/*/* /etc/nvidia/*/*";
+        let output = asking("gpus=2 peers=all")?.script(script)?.run()?;
+        assert_has(&output, &format!("../renderD131\n{}", driver::VERSION));
+        assert_has(&output, "[\"EGLVisibleDGPUDevices\",8]");
+        Ok(())
+    });
+}
+
+#[test]
+fn the_container_is_told_not_to_make_nodes() {
+    on_node(Pairs4, || {
         let bundle = asking("gpus=0")?;
-        bundle.push(
-            "/mounts",
-            json!({ "source": volume, "destination": "/volume", "options": ["rbind"] }),
-        )?;
-        fs::remove_dir_all(bundle.root().join("etc/ld.so.conf.d"))?;
-        link("/volume", bundle.root().join("etc/ld.so.conf.d"))?;
-        link(volume.join("cache"), bundle.root().join("etc/ld.so.cache"))?;
-        assert_eq!(bundle.probe()?.cuda, uuids(Pairs4, &[0]));
-        assert_eq!(names(&volume), [""; 0]);
+        // Only the node's own /proc has the simulated driver in it.
+        bundle.edit(|config| {
+            config["mounts"][0] =
+                json!({ "source": "/proc", "destination": "/proc", "options": ["rbind"] })
+        })?;
+        bundle.share_namespace("pid", None)?;
+        let output = bundle.script("cat /proc/driver/nvidia/params")?.run()?;
+        assert_eq!(output, "ModifyDeviceFiles: 0\nDeviceFileMode: 438\n");
+        assert_has(&fs::read_to_string("/proc/driver/nvidia/params")?, "ModifyDeviceFiles: 1");
         Ok(())
     });
 }

@@ -1,15 +1,22 @@
 //! Tests of the built programs. Each runs as root on a simulated node of its own.
 
+mod amd;
 mod bundles;
 mod cdi;
+mod compat;
 mod ctl;
 mod discovery;
 mod docker;
 mod driver;
 mod exec;
+mod generate;
 mod gpus;
+mod images;
+mod mig;
+mod mps;
 mod net;
 mod passthrough;
 mod rdma;
 mod refusals;
 mod support;
+mod variables;

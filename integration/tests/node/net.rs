@@ -82,10 +82,7 @@ fn containers_that_start_together_get_distinct_addresses_until_the_pool_is_full(
             let bundle = Bundle::new(&image)?;
             bundle.ask("rdma=nearest")?.script("sleep 600")?.start("gpushim").map(|()| bundle)
         };
-        let started = std::thread::scope(|scope| {
-            [(); 6].map(|()| scope.spawn(start)).map(|thread| thread.join().unwrap())
-        });
-        let started = started.into_iter().collect::<Result<Vec<_>>>()?;
+        let started = at_once(6, start).into_iter().collect::<Result<Vec<_>>>()?;
         let address = |bundle: &Bundle| {
             anyhow::Ok(
                 run(&format!("gpushim exec {} probe", bundle.id))?.parse::<Report>()?.interfaces

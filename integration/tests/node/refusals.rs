@@ -1,5 +1,3 @@
-use gpushim_integration::node::driver;
-
 use crate::support::*;
 
 #[test]

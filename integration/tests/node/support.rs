@@ -6,6 +6,7 @@ pub use gpushim_integration::bundle::Bundle;
 pub use gpushim_integration::isolate::on_node;
 pub use gpushim_integration::machines::FAST_INTERFACE;
 pub use gpushim_integration::machines::Model::{self, *};
+pub use gpushim_integration::node::driver;
 pub use gpushim_integration::report::Report;
 pub use gpushim_integration::shell::*;
 pub use gpushim_integration::{image, node};
@@ -62,6 +63,16 @@ pub fn assert_refused(bundle: &Bundle, cause: &str) -> Result<()> {
     Ok(())
 }
 
+pub fn json_of(words: &str) -> Result<Value> {
+    Ok(serde_json::from_str(&run(&format!("gpushimctl {words} --json"))?)?)
+}
+
+pub fn add_bind(bundle: &Bundle, source: impl AsRef<Path>, destination: &str) -> Result<()> {
+    let mount =
+        json!({ "source": source.as_ref(), "destination": destination, "options": ["rbind"] });
+    bundle.push("/mounts", mount).map(drop)
+}
+
 /// The sorted names in a folder, or none if it is not there.
 pub fn names(dir: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
@@ -106,3 +117,24 @@ pub fn make_privileged(bundle: &Bundle) -> Result<()> {
 
 /// Makes the node of every GPU on the four-GPU machine, then reports.
 pub const MKNOD_AND_PROBE: &str = "for n in 0 1 2 3; do [ -e /dev/nvidia$n ] || mknod /dev/nvidia$n c 195 $n || exit; done; probe";
+
+/// The lines of `ldconfig -p` that name a library.
+pub fn libraries(listing: &str) -> Vec<&str> {
+    listing.lines().filter(|line| line.contains("=>")).collect()
+}
+
+/// Makes the root's filesystem itself read-only, as a squashfs image's is.
+pub fn make_read_only(bundle: &Bundle) -> Result<()> {
+    for mount_point in ["dev", "proc", "sys"] {
+        fs::create_dir_all(bundle.root().join(mount_point))?;
+    }
+    run(&format!("mount -o remount,bind,ro {}", bundle.root().display())).map(drop)
+}
+
+/// Every path below `dir`, with its kind and size.
+pub fn tree(dir: &Path) -> Result<Vec<String>> {
+    let listing = command("find").arg(dir).args(["-printf", "%P %y %s\n"]).succeed()?;
+    let mut lines: Vec<_> = listing.lines().map(String::from).collect();
+    lines.sort();
+    Ok(lines)
+}

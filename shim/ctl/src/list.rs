@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use gpushim::allocation::numbering::Numbering;
+use gpushim::node::gpu::{Gpu, Vendor};
 use gpushim::node::network::interfaces;
-use gpushim::node::nvidia::{self, Gpu};
 use gpushim::node::rdma::{Fabric, Port};
 use gpushim::plan::pairing::pair;
 use gpushim::plan::rdma_obstacle;
@@ -34,13 +35,15 @@ struct Listing {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct GpuRow {
-    index: usize,
+    vendor: Vendor,
+    /// `2`, or `2:0` for a MIG device. Each vendor's GPUs count from 0.
+    index: String,
     uuid: String,
     pci: PciAddress,
     model: String,
     node: PathBuf,
-    /// Indices, whether joined directly or through NVSwitch.
-    nvlink: Vec<usize>,
+    /// Indices, whether joined by NVLink, NVSwitch or XGMI.
+    nvlink: Vec<String>,
     nearest_rdma: Option<String>,
 }
 
@@ -70,20 +73,26 @@ struct CdiRow {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
+    let vendor = Vendor::of_node();
     // The rest of the node is worth showing when the driver is broken; the failure comes last.
-    let ((gpus, driver), failure) = match nvidia::current(config) {
+    let ((gpus, driver), failure) = match vendor.read(config) {
         Ok(found) => (found, None),
         Err(error) => (Default::default(), Some(error)),
     };
     let fabric = Fabric::read(driver.as_ref());
     let mut listing = Listing {
         driver: driver.map(|driver| driver.version),
-        gpus: gpu_rows(&gpus, &fabric, config),
+        gpus: gpu_rows(vendor, &gpus, &fabric, config),
         rdma: rdma_rows(&fabric, config),
         interfaces: interface_rows(config)?,
         cdi: Vec::new(),
         problems: Vec::new(),
     };
+    if vendor != Vendor::Amd
+        && let Ok((gpus, Some(driver))) = Vendor::Amd.read(config)
+    {
+        listing.gpus.extend(gpu_rows(Vendor::Amd, &gpus, &Fabric::read(Some(&driver)), config));
+    }
     let registry = Registry::load_all(&config.cdi_dirs);
     for (name, file) in registry.names() {
         match file {
@@ -97,20 +106,25 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     failure.map_or(Ok(()), Err)
 }
 
-fn gpu_rows(gpus: &[Gpu], fabric: &Fabric, config: &Config) -> Vec<GpuRow> {
+fn gpu_rows(vendor: Vendor, gpus: &[Gpu], fabric: &Fabric, config: &Config) -> Vec<GpuRow> {
     let usable: Vec<_> =
         fabric.devices.iter().filter(|d| rdma_obstacle(d, config).is_none()).collect();
     let pairs = pair(&fabric.gpu_places, &usable);
-    let row = |(index, Gpu { facts, node }): (usize, &Gpu)| GpuRow {
-        index,
+    let labels: Vec<_> = Numbering::of_node(gpus).labels().map(|(_, label)| label).collect();
+    let row = |(index, Gpu { facts, node, .. }): (&String, &Gpu)| GpuRow {
+        vendor,
+        index: index.clone(),
         uuid: facts.uuid.clone(),
         pci: facts.pci,
         model: facts.model.clone(),
         node: node.on_host().into(),
-        nvlink: (0..gpus.len()).filter(|other| facts.is_linked_to(&gpus[*other].facts)).collect(),
-        nearest_rdma: pairs.get(&facts.pci).map(|(device, _)| device.name.clone()),
+        nvlink: (labels.iter().zip(gpus))
+            .filter(|(_, other)| facts.is_linked_to(&other.facts))
+            .map(|(label, _)| label.clone())
+            .collect(),
+        nearest_rdma: pairs.get(&facts.card).map(|(device, _)| device.name.clone()),
     };
-    gpus.iter().enumerate().map(row).collect()
+    labels.iter().zip(gpus).map(row).collect()
 }
 
 fn rdma_rows(fabric: &Fabric, config: &Config) -> Vec<RdmaRow> {
@@ -143,10 +157,10 @@ fn print(listing: Listing) -> Result<()> {
     }
     let title = listing.driver.map_or("GPUs".into(), |version| format!("GPUs (driver {version})"));
     let gpus = listing.gpus.into_iter().map(|gpu| {
-        let nvlink = or_dash(Some(words::join(gpu.nvlink, ",")));
+        let nvlink = or_dash(Some(output::ranges(&gpu.nvlink)));
         let node = gpu.node.display().to_string();
         [
-            gpu.index.to_string(),
+            gpu.index,
             gpu.uuid,
             gpu.pci.to_string(),
             gpu.model,
@@ -155,7 +169,7 @@ fn print(listing: Listing) -> Result<()> {
             or_dash(gpu.nearest_rdma),
         ]
     });
-    output::table(&title, ["INDEX", "UUID", "PCI", "MODEL", "NODE", "NVLINK", "RDMA"], gpus)?;
+    output::table(&title, ["INDEX", "UUID", "PCI", "MODEL", "NODE", "LINKED TO", "RDMA"], gpus)?;
 
     let rdma = listing.rdma.into_iter().map(|device| {
         let links = words::join(device.ports.iter().map(|port| port.link_layer), ",");

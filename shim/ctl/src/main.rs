@@ -2,6 +2,7 @@
 
 mod discover;
 mod explain;
+mod generate;
 mod list;
 mod output;
 
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use gpushim::command::one_line;
-use gpushim::node::cache;
+use gpushim::node::nvidia::cache;
 use gpushim_config::Config;
 
 /// See what this node has, and what gpushim would give a container.
@@ -25,6 +26,8 @@ enum Command {
     Explain(explain::Args),
     /// Ask the driver again, and show the result. Containers do this themselves when it is due.
     Discover(list::Args),
+    /// Write the GPUs and RDMA devices as CDI specs, for engines that read those themselves.
+    Generate(generate::Args),
     /// Runs in a process of its own, so that a crash or a hang in NVML cannot take the caller along.
     #[command(name = cache::QUERY_COMMAND, hide = true)]
     Query { driver_root: PathBuf },
@@ -39,6 +42,7 @@ fn run(command: Command) -> Result<()> {
             cache::refresh(&config)?;
             list::run(&args, &config)
         }
+        Command::Generate(args) => generate::run(&args, &Config::load()?),
         Command::Query { driver_root } => output::json(&discover::run(&driver_root)?),
     }
 }

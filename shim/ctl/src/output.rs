@@ -33,3 +33,13 @@ pub fn table<const N: usize>(
     }
     Ok(())
 }
+
+/// Indices as a request would name them: `0-3,6`.
+pub fn ranges(indices: &[String]) -> String {
+    let follows = |a: &String, b: &String| a.parse::<usize>().is_ok_and(|a| b.parse() == Ok(a + 1));
+    let run = |run: &[String]| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        _ => run.join(","),
+    };
+    indices.chunk_by(follows).map(run).collect::<Vec<_>>().join(",")
+}

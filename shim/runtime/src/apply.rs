@@ -3,17 +3,18 @@
 use std::path::Path;
 
 use anyhow::Result;
+use gpushim_cdi::ContainerEdits;
 use gpushim_cdi::bundle::{Document, view};
 use oci_spec::runtime::{PosixRlimitBuilder, PosixRlimitType};
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::container::Container;
-use crate::hook::Hook;
-use crate::plan::Plan;
+use crate::hook::{Hook, toolkit};
+use crate::plan::{DriverMount, Plan};
 use crate::record::Records;
 
 /// `program` is this binary, which the hooks call.
-pub fn apply(
+pub(crate) fn apply(
     plan: &Plan,
     container: &Container,
     records: &Records,
@@ -23,8 +24,7 @@ pub fn apply(
     let mut edits = plan.edits.clone();
     let mut hooks = Vec::new();
     if let Some(mount) = &plan.driver {
-        edits.mounts.push(mount.tmpfs());
-        hooks.push(Hook::Driver { root: container.root.clone(), mount: mount.clone() });
+        edits.append(driver_edits(mount, Some(&container.root), program)?);
     }
     let interfaces = !plan.interfaces.is_empty();
     if interfaces {
@@ -47,7 +47,29 @@ pub fn apply(
     if let Some(bytes) = plan.memlock {
         limit_memlock(bundle, &["process", "rlimits"], bytes)?;
     }
+    if plan.drops_toolkit_hook {
+        let path = ["hooks", "prestart"];
+        let hooks = bundle.get::<Vec<Box<RawValue>>>(&path)?.into_iter();
+        let kept = hooks
+            .zip(&container.bundle.hooks.prestart)
+            .filter(|(_, hook)| !toolkit::is_hook(&hook.path));
+        bundle.set(&path, &kept.map(|(raw, _)| raw).collect::<Vec<_>>())?;
+    }
     edits.apply(bundle)
+}
+
+/// The tmpfs and the hook that fills it. With no `root`, the hook looks in the bundle for it.
+pub fn driver_edits(
+    mount: &DriverMount,
+    root: Option<&Path>,
+    program: &Path,
+) -> Result<ContainerEdits> {
+    let hook = Hook::Driver { root: root.map(Into::into), mount: mount.clone() }.to_cdi(program)?;
+    Ok(ContainerEdits {
+        mounts: vec![mount.tmpfs()],
+        hooks: vec![hook],
+        ..ContainerEdits::default()
+    })
 }
 
 /// Adds a memlock limit to the list at `path`, unless it has one.

@@ -9,21 +9,29 @@ use gpushim_cdi::{DeviceNode, files};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use crate::node::gpu::Vendor;
+use crate::node::in_user_namespace;
 use crate::request;
 
 #[derive(Clone, Debug, Default)]
 pub struct Container {
     pub bundle: View,
+    /// The bundle's folder.
+    pub dir: PathBuf,
     /// The root filesystem, as an absolute path on the host.
     pub root: PathBuf,
     /// The environment that we were started with. Unlike the bundle's, none of it is the image's.
     pub caller_env: Env,
+    /// Its user and group IDs are not the host's.
+    pub remapped: bool,
 }
 
 impl Container {
     pub fn new(bundle: View, bundle_dir: &Path) -> Result<Self> {
-        let root = std::path::absolute(bundle_dir.join(&bundle.root.path))?;
-        Ok(Self { bundle, root, caller_env: caller_env() })
+        let dir = std::path::absolute(bundle_dir)?;
+        let root = dir.join(&bundle.root.path);
+        let remapped = bundle.namespace("user").is_some() || in_user_namespace();
+        Ok(Self { bundle, dir, root, caller_env: caller_env(), remapped })
     }
 
     /// Reads the configuration at `path`. `None` is one that asks for nothing in a form that we
@@ -51,6 +59,20 @@ impl Container {
                 && self.rules_for(device.major, device.minor).any(own_rule)
                 && self.cgroup_allows(device.major, device.minor)
         })
+    }
+
+    pub fn was_given(&self, node: &DeviceNode) -> bool {
+        self.given_devices().any(|device| is_same(device, node))
+    }
+
+    /// The vendor of the GPUs that the engine has given the container, if it has given any.
+    pub fn own_gpu_vendor(&self) -> Option<Vendor> {
+        Vendor::of_nodes(self.given_devices().map(|node| (&node.path, node.major, node.minor)))
+    }
+
+    /// What NVIDIA's toolkit calls privileged.
+    pub fn is_admin(&self) -> bool {
+        self.bundle.process.capabilities.bounding.iter().any(|name| name == "CAP_SYS_ADMIN")
     }
 
     /// Whether the bundle, as the engine made it, lets the container open this host node.

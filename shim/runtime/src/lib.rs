@@ -2,7 +2,7 @@
 //! specs and the caller's allocation, and `plan` decides from them, with no I/O, what to add.
 
 pub mod allocation;
-mod apply;
+pub mod apply;
 pub mod command;
 pub mod container;
 pub mod hook;
@@ -20,7 +20,7 @@ use gpushim_config::Config;
 
 use crate::allocation::Allocation;
 use crate::container::Container;
-use crate::node::{Inventory, Needs};
+use crate::node::Inventory;
 use crate::plan::{Inputs, Plan};
 use crate::request::Request;
 use crate::specs::SpecDevices;
@@ -29,8 +29,7 @@ use crate::specs::SpecDevices;
 pub fn resolve(container: &Container, config: &Config) -> Result<Option<Plan>> {
     let Some(request) = Request::read(container, config)? else { return Ok(None) };
     let specs = SpecDevices::load(&request.cdi, config)?;
-    let inventory =
-        Inventory::current(Needs::of(&request, &specs, container, config), container, config)?;
+    let inventory = Inventory::current(&request, &specs, container, config)?;
     let allocation = Allocation::of(container, &inventory)?;
     let inputs =
         Inputs { container, config, request: &request, specs: &specs, inventory: &inventory };

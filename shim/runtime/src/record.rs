@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::container::Container;
 use crate::node::names_in;
 use crate::plan::Plan;
-use crate::plan::env::CudaView;
+use crate::plan::visibility::Visibility;
 use crate::state;
 
 const FORMAT: u32 = 1;
@@ -25,7 +25,7 @@ pub struct Record {
     /// The container's `config.json`.
     config: PathBuf,
     pub env: Vec<Variable>,
-    pub cuda: Option<CudaView>,
+    pub visibility: Option<Visibility>,
     pub memlock: Option<u64>,
     pub groups: Vec<u32>,
 }
@@ -51,7 +51,7 @@ impl Record {
             format: FORMAT,
             config: std::path::absolute(config)?,
             env: env.collect(),
-            cuda: plan.cuda.clone(),
+            visibility: plan.visibility.clone(),
             memlock: plan.memlock,
             groups: plan.edits.additional_gids.clone(),
         })

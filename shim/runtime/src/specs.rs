@@ -6,16 +6,22 @@ use anyhow::{Context, Result, ensure};
 use gpushim_cdi::{ContainerEdits, DeviceNode, QualifiedName, Registry};
 use gpushim_config::{Config, Gpus};
 
+use crate::hook;
+use crate::node::gpu::Vendor;
+use crate::node::nvidia::Nodes;
 use crate::request::Asked;
 
-/// The kind that needs no spec file, as discovery can stand in for one.
-const DISCOVERED_KIND: &str = "nvidia.com/gpu";
+/// The kinds that `gpushimctl generate` gives its specs.
+pub const GPU_KIND: &str = "gpushim.io/gpu";
+pub const RDMA_KIND: &str = "gpushim.io/rdma";
 
 #[derive(Debug, Default)]
 pub struct SpecDevices {
     pub defined: Vec<SpecDevice>,
     /// GPUs that were named the CDI way and that no spec file defines.
     pub discovered: Vec<Asked<Gpus>>,
+    /// Whose GPUs the names give, if they give any.
+    pub vendor: Option<Vendor>,
     /// Files that were skipped, and might have defined one of the names.
     pub problems: Vec<String>,
 }
@@ -35,12 +41,19 @@ impl SpecDevices {
         let mut devices = Self { problems, ..Self::default() };
         let mut from_files = Vec::new();
         for name in names {
+            let vendor = Vendor::ALL.into_iter().find(|vendor| vendor.kind() == name.kind);
+            let discoverable = vendor.is_some() || name.kind == GPU_KIND;
             match name.device.parse() {
-                Ok(value) if name.kind == DISCOVERED_KIND && !registry.defines(name) => {
+                Ok(value) if discoverable && !has_foreign_definition(&registry, name) => {
+                    devices.vendor = vendor.or_else(|| Some(Vendor::of_node()));
                     devices.discovered.push(Asked { value, origin: name.to_string() });
                 }
                 _ => from_files.push(name.clone()),
             }
+        }
+        if from_files.iter().any(|name| name.vendor().ends_with("nvidia.com")) {
+            // Mends the nodes that the specs are about to be held against.
+            let _ = Nodes::new(config).control();
         }
         for ((file, mut edits), name) in
             registry.edits_for(&from_files)?.into_iter().zip(from_files)
@@ -51,12 +64,22 @@ impl SpecDevices {
             })?;
             devices.defined.push(SpecDevice { name, file: file.path.clone(), edits });
         }
-        Ok(devices)
+        let brought =
+            Vendor::of_nodes(devices.nodes().map(|node| (&node.path, node.major, node.minor)));
+        Ok(Self { vendor: devices.vendor.or(brought), ..devices })
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = &DeviceNode> {
         self.defined.iter().flat_map(|device| &device.edits.device_nodes)
     }
+}
+
+/// A spec that we generated is a snapshot of discovery, and discovery itself is never stale.
+fn has_foreign_definition(registry: &Registry, name: &QualifiedName) -> bool {
+    let is_ours = |hook: &gpushim_cdi::Hook| hook.args.iter().any(|arg| arg == hook::FLAG);
+    registry.file_for(name).is_some_and(|file| {
+        !file.is_ok_and(|file| file.spec.container_edits.hooks.iter().any(is_ours))
+    })
 }
 
 fn complete(name: &QualifiedName, edits: &mut ContainerEdits) -> Result<()> {

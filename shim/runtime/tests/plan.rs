@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use gpushim::allocation::Allocation;
 use gpushim::container::Container;
 use gpushim::node::Inventory;
-use gpushim::node::nvidia::{Driver, Gpu, GpuFacts};
+use gpushim::node::gpu::{Driver, Gpu, GpuFacts};
 use gpushim::node::pci::Place;
 use gpushim::node::rdma::{LinkLayer, Port, RdmaDevice};
 use gpushim::plan::pairing::pair;
@@ -31,9 +31,14 @@ fn node(minors: &[u32]) -> Inventory {
             pci: address(index),
             model: String::new(),
             minor: *minor,
-            nvlink: vec![address(index ^ 1)],
-            nvswitch: false,
+            card: address(index),
+            order: index as u32,
+            links: vec![address(index ^ 1)],
+            domain: None,
+            mig: None,
         },
+        caps: Vec::new(),
+        display: Vec::new(),
         node: DeviceNode {
             path: format!("/dev/nvidia{minor}").into(),
             node_type: Some(NodeType::Char),
@@ -85,7 +90,13 @@ fn some_gpus() -> impl Strategy<Value = Vec<usize>> {
 
 fn rdma_device(name: usize, switch: u8, link_layer: LinkLayer) -> RdmaDevice {
     let ports = vec![Port { number: 1, active: true, link_layer, interface: None }];
-    RdmaDevice { name: name.to_string(), place: on_switch(0x80 + name, switch), ports, node: None }
+    RdmaDevice {
+        name: name.to_string(),
+        place: on_switch(0x80 + name, switch),
+        mellanox: true,
+        ports,
+        node: None,
+    }
 }
 
 fn on_switch(bus: usize, switch: u8) -> Place {

@@ -20,9 +20,12 @@ struct Args {
     /// nvidia-container-runtime, with nvidia-ctk and nvidia-cdi-hook in the same folder.
     #[arg(long, value_name = "PATH")]
     peer: Option<PathBuf>,
-    /// A glibc root filesystem with `true` and `sleep`, in place of the built-in small one.
+    /// A glibc root filesystem with `true` and `sleep`, in place of the built-in one.
     #[arg(long, value_name = "DIR")]
     image: Option<PathBuf>,
+    /// How many libraries the built-in image has in its loader cache.
+    #[arg(long, default_value_t = 500, conflicts_with = "image")]
+    libraries: usize,
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Run only the cases whose names contain this.
@@ -43,7 +46,10 @@ fn main() -> Result<()> {
         peer::install(path)?;
         contenders.push(Contender::Peer);
     }
-    let rig = Rig::new(args.image.map_or_else(image::small, Ok)?)?;
+    let built_in = || {
+        image::small().and_then(|root| image::add_libraries(&root, args.libraries).map(|()| root))
+    };
+    let rig = Rig::new(args.image.map_or_else(built_in, Ok)?)?;
 
     println!(
         "Medians of {} rounds, in ms. \"Added\" is the difference from runc in the same round.\n",

@@ -17,8 +17,9 @@ use gpushim::hook::loader_cache::{self, LoaderCache};
 use gpushim::node::names_in;
 use gpushim::node::nvidia::{DriverFiles, Library};
 
-const PROGRAMS: [&str; 7] = [
+const PROGRAMS: [&str; 8] = [
     "nvidia-smi",
+    "nvidia-xconfig",
     "nvidia-debugdump",
     "nvidia-persistenced",
     "nvidia-cuda-mps-control",
@@ -26,8 +27,8 @@ const PROGRAMS: [&str; 7] = [
     "nvidia-imex",
     "nvidia-imex-ctl",
 ];
-const PROGRAM_DIRS: [&str; 6] =
-    ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin", "/bin", "/sbin"];
+const PROGRAM_DIRS: [&str; 7] =
+    ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin", "/bin", "/sbin", "/"];
 
 /// Libraries that come with the driver under a version of their own.
 const OWN_VERSION_PREFIXES: [&str; 3] =
@@ -61,6 +62,7 @@ impl DriverRoot {
             "/usr/lib",
             "/lib64",
             "/lib",
+            "/",
         ]
         .map(PathBuf::from);
         this.library_dirs = cached.map(PathBuf::from).chain(usual).collect();
@@ -68,7 +70,7 @@ impl DriverRoot {
     }
 
     /// The file that `path` leads to in the root, as the host names it.
-    fn on_host(&self, path: &Path) -> Option<PathBuf> {
+    pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
         fs::read_link(path_of(&self.root.find(path).ok()?)).ok()
     }
 
@@ -110,7 +112,7 @@ impl DriverRoot {
                 let path = dir.join(&name);
                 // A link is another name of a file that is found by its own, and 32-bit ones fail.
                 if let (false, Ok(soname)) = (path.is_symlink(), soname(&path)) {
-                    found.entry(name).or_insert((path, soname));
+                    found.entry(name).or_insert((dir.clone(), soname));
                     watched.push(dir.clone());
                 }
             }
@@ -121,12 +123,11 @@ impl DriverRoot {
             self.path.display()
         );
 
-        let mut taken: HashSet<String> = found.keys().cloned().collect();
-        let libraries = found.into_iter().map(|(name, (path, soname))| {
-            let mut links = link_names(&name, soname);
-            links.retain(|link| taken.insert(link.clone()));
-            Library { path, links }
-        });
+        let mut libraries: BTreeMap<PathBuf, Vec<Library>> = BTreeMap::new();
+        for (name, (dir, soname)) in found {
+            let soname = soname.filter(|soname| *soname != name && !soname.contains('/'));
+            libraries.entry(dir).or_default().push(Library(name, soname));
+        }
         let program = |name: &&str| {
             PROGRAM_DIRS.iter().find_map(|dir| {
                 self.on_host(&Path::new(dir).join(name)).filter(|path| path.ends_with(name))
@@ -137,21 +138,9 @@ impl DriverRoot {
         watched.extend(self.on_host(Path::new(PROGRAM_DIRS[0])));
         watched.sort();
         watched.dedup();
-        Ok((DriverFiles { libraries: libraries.collect(), programs }, watched))
+        let (libraries, data) = (libraries.into_iter().collect(), super::data::find(self, version));
+        Ok((DriverFiles { libraries, programs, data }, watched))
     }
-}
-
-/// The soname, and the other names that programs open a library by.
-fn link_names(file_name: &str, soname: Option<String>) -> Vec<String> {
-    let Some(soname) = soname.filter(|soname| soname != file_name && !soname.contains('/')) else {
-        return Vec::new();
-    };
-    let other = match soname.split_once(".so.") {
-        Some(("libGLX_nvidia", _)) => Some("libGLX_indirect.so.0".into()),
-        Some((stem, _)) => Some(format!("{stem}.so")),
-        None => None,
-    };
-    [soname].into_iter().chain(other).collect()
 }
 
 /// Fails for anything but a 64-bit ELF file.

@@ -1,5 +1,6 @@
 //! Asking the NVIDIA driver what it has. This is the only code that loads a vendor's library.
 
+mod data;
 mod files;
 mod gpus;
 

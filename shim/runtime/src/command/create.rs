@@ -16,7 +16,7 @@ use crate::apply::apply;
 use crate::container::Container;
 use crate::plan::{Decision, Plan};
 use crate::record::{Record, Records};
-use crate::request::{Request, has_own_gpu};
+use crate::request::Request;
 use crate::resolve;
 
 pub struct Target<'a> {
@@ -49,7 +49,7 @@ pub fn prepare(
         if Request::read(&container, config)?.is_some() {
             return Err(error);
         }
-        if has_own_gpu(&container) {
+        if container.own_gpu_vendor().is_some() {
             warn!("no [defaults] were applied: {error:#}");
         }
     }

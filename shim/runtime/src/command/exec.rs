@@ -8,8 +8,7 @@ use gpushim_cdi::files::{self, Access};
 
 use super::line::CommandLine;
 use crate::apply::limit_memlock;
-use crate::node::nvidia::VISIBLE_DEVICES;
-use crate::plan::env::DEVICE_ORDER;
+use crate::plan::visibility::DEVICE_ORDER;
 use crate::record::{Record, Records, Variable};
 
 pub fn prepare(id: &str, process: &Path, line: &CommandLine) -> Result<()> {
@@ -37,8 +36,10 @@ fn extend(process: &mut Document, record: &Record) -> Result<()> {
     for Variable { name, before, after } in &record.env {
         // Any other value was given for this exec alone.
         let own = env.get(name).filter(|value| Some(*value) != before.as_deref() && value != after);
-        let value = match (own, &record.cuda) {
-            (Some(own), Some(cuda)) if name == VISIBLE_DEVICES => cuda.translate(own)?,
+        let value = match (own, &record.visibility) {
+            (Some(own), Some(view)) if name == view.vendor.visible_devices() => {
+                view.translate(own)?
+            }
             (Some(_), Some(_)) if name == DEVICE_ORDER => after.clone(),
             (Some(_), _) => continue,
             (None, _) => after.clone(),

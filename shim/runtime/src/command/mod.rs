@@ -17,15 +17,17 @@ use self::line::{CommandLine, Verb};
 use self::log::Log;
 pub use self::log::one_line;
 use self::runtime::Runtime;
-use crate::hook::{self, Hook};
+use crate::hook::{self, Hook, toolkit};
 
 /// Returns only from a hook, or on failure.
 pub fn main(args: &[OsString]) -> c_int {
-    if let [_, flag, argument] = args
-        && flag == hook::FLAG
-    {
-        return Hook::run(argument.as_bytes())
-            .map_or_else(|error| Log::default().fail(&error), |()| 0);
+    let hook = match args {
+        [_, flag, argument] if flag == hook::FLAG => Some(Hook::run(argument.as_bytes())),
+        [name, ..] if toolkit::is_hook(name.as_ref()) => Some(toolkit::stand_in()),
+        _ => None,
+    };
+    if let Some(outcome) = hook {
+        return outcome.map_or_else(|error| Log::default().fail(&error), |()| 0);
     }
     let line = CommandLine::parse(args);
     let log = Log::new(&line);

@@ -1,19 +1,20 @@
 //! The low-level runtime that we stand in front of.
 
 use std::convert::Infallible;
+use std::env;
 use std::ffi::{CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 use gpushim_config::{Config, words};
 use serde_json::Value;
 
 use super::line::CommandLine;
+use crate::node::is_same_file;
 use crate::subprocess;
 
 /// Searched before PATH: Podman calls `delete` with none, and must reach the same runtime.
@@ -87,10 +88,6 @@ impl Runtime {
 
 /// An executable other than ourselves: where `runc` is a link to us, we would loop for ever.
 fn is_runtime(path: &Path) -> bool {
-    let identity = |file: &fs::Metadata| (file.dev(), file.ino());
-    path.metadata().is_ok_and(|file| {
-        file.is_file()
-            && file.mode() & 0o111 != 0
-            && !fs::metadata("/proc/self/exe").is_ok_and(|own| identity(&own) == identity(&file))
-    })
+    path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+        && !is_same_file(path, "/proc/self/exe")
 }

@@ -21,6 +21,11 @@ impl Root {
         self.resolve(path, OFlag::empty(), ResolveFlag::empty())
     }
 
+    /// As `find`, for a path that the runtime made, and in which any link would be the image's.
+    pub fn find_direct(&self, path: &Path) -> nix::Result<OwnedFd> {
+        self.resolve(path, OFlag::empty(), ResolveFlag::RESOLVE_NO_SYMLINKS)
+    }
+
     /// A folder of the image itself. A link can lead into a volume, which is the host's.
     pub fn own_dir(&self, path: &Path) -> nix::Result<OwnedFd> {
         self.resolve(path, OFlag::O_DIRECTORY, ResolveFlag::RESOLVE_NO_XDEV)

@@ -1,9 +1,10 @@
 //! The hooks that the low-level runtime calls back. All of a hook's inputs are in its arguments,
 //! so that it reads no configuration and depends on no environment.
 
-mod driver;
+pub mod driver;
 pub mod image;
 pub mod loader_cache;
+pub mod toolkit;
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use anyhow::{Context, Result};
 use gpushim_cdi::HookStage;
 use serde::{Deserialize, Serialize};
 
+use crate::container::Container;
 use crate::net::{Attachment, Ledger};
 use crate::plan::DriverMount;
 use crate::record::Records;
@@ -23,7 +25,7 @@ pub const FLAG: &str = "--gpushim-hook";
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub(crate) enum Hook {
-    Driver { root: PathBuf, mount: DriverMount },
+    Driver { root: Option<PathBuf>, mount: DriverMount },
     Attach { records: Records, interfaces: Vec<Attachment>, owns_namespace: bool },
     Release { records: Records, interfaces: bool },
 }
@@ -33,6 +35,21 @@ pub(crate) enum Hook {
 struct State {
     id: String,
     pid: Option<i32>,
+    bundle: Option<PathBuf>,
+}
+
+impl State {
+    fn read() -> Result<Self> {
+        let mut bytes = Vec::new();
+        io::stdin().read_to_end(&mut bytes)?;
+        serde_json::from_slice(&bytes).context("cannot read the container's state")
+    }
+
+    fn container(&self) -> Result<Container> {
+        let dir = self.bundle.as_ref().context("the state names no bundle")?;
+        let opened = Container::open(dir, &dir.join("config.json"))?;
+        Ok(opened.context("cannot read the bundle's config.json")?.0)
+    }
 }
 
 impl Hook {
@@ -54,15 +71,16 @@ impl Hook {
 
     pub fn run(argument: &[u8]) -> Result<()> {
         // Read even where it is not needed: a runtime may take an unread pipe for a failure.
-        let mut state = Vec::new();
-        io::stdin().read_to_end(&mut state)?;
-        let state =
-            || serde_json::from_slice::<State>(&state).context("cannot read the container's state");
+        let state = State::read();
 
         match serde_json::from_slice(argument).context("cannot read the hook's argument")? {
-            Self::Driver { root, mount } => driver::install(&root, &mount),
+            Self::Driver { root: Some(root), mount } => driver::install(&root, &mount),
+            Self::Driver { root: None, mount } => {
+                driver::install(&state?.container()?.root, &mount)
+                    .context("if the driver has changed, run `gpushimctl generate` again")
+            }
             Self::Attach { records, interfaces, owns_namespace } => {
-                let State { id, pid } = state()?;
+                let State { id, pid, .. } = state?;
                 let namespace = format!("/proc/{}/ns/net", pid.context("the state has no pid")?);
                 let owner = owns_namespace.then(|| records.key(&id));
                 Ledger::open(&records.state_dir)?.attach(
@@ -72,7 +90,7 @@ impl Hook {
                 )
             }
             Self::Release { records, interfaces } => {
-                let id = state()?.id;
+                let id = state?.id;
                 records.remove(&id);
                 records.sweep();
                 if interfaces {

@@ -1,6 +1,7 @@
 //! What this node has. Only what NVML must be asked is cached; the rest is read fresh.
 
-pub mod cache;
+pub mod amd;
+pub mod gpu;
 pub mod network;
 pub mod nvidia;
 pub mod pci;
@@ -10,26 +11,32 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use caps::{CapSet, Capability};
-use gpushim_cdi::DeviceNode;
+use gpushim_cdi::{ContainerEdits, DeviceNode};
 use gpushim_config::{Config, Gpus, Net};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 
+use self::gpu::{Driver, Gpu, Vendor};
 use self::network::Network;
-use self::nvidia::{Driver, Gpu};
+use self::nvidia::{extras, mps};
 use self::rdma::Fabric;
 use crate::container::Container;
-use crate::request::{Request, has_own_gpu};
+use crate::request::Request;
 use crate::specs::SpecDevices;
 
 #[derive(Debug, Default)]
 pub struct Inventory {
+    /// A container gets the GPUs of one vendor.
+    pub vendor: Vendor,
     /// The GPUs that the caller can open, in PCI order.
     pub gpus: Vec<Gpu>,
-    /// `None` where no NVIDIA driver is loaded.
+    /// `None` where it is not loaded.
     pub driver: Option<Driver>,
+    /// What the node has for each of `Request::extras`.
+    pub extras: Vec<ContainerEdits>,
+    pub mps: Option<mps::Daemon>,
     pub fabric: Fabric,
     pub network: Network,
     /// The highest memlock limit that the caller can give.
@@ -38,42 +45,34 @@ pub struct Inventory {
     pub root_is_read_only: bool,
 }
 
-/// The parts of the node that a request depends on. A fault in any other cannot stop it.
-#[derive(Clone, Copy)]
-pub struct Needs {
-    pub gpus: bool,
-    pub rdma: bool,
-    pub network: bool,
-}
-
-impl Needs {
-    pub fn of(
+impl Inventory {
+    /// Reads the parts of the node that a request depends on. A fault in any other cannot stop it.
+    pub fn current(
         request: &Request,
         specs: &SpecDevices,
         container: &Container,
         config: &Config,
-    ) -> Self {
-        let gpus = request.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None)
-            || request.vendor_gpus.is_some()
-            || request.job_gpus
-            || !specs.discovered.is_empty()
-            || specs.nodes().any(|node| nvidia::is_gpu_node(node.major, node.minor))
-            || has_own_gpu(container);
-        let rdma = request.rdma_or_default(config, gpus).is_some();
-        let network = rdma || request.net.as_ref().is_some_and(|net| net.value != Net::None);
-        Self { gpus, rdma, network }
-    }
-}
-
-impl Inventory {
-    pub fn current(needs: Needs, container: &Container, config: &Config) -> Result<Self> {
+    ) -> Result<Self> {
         let mut inventory = Self::default();
-        if needs.gpus {
-            (inventory.gpus, inventory.driver) = nvidia::current(config)?;
+        let vendor = vendor_needed(request, specs, container);
+        if let Some(vendor) = vendor {
+            inventory.vendor = vendor;
+            (inventory.gpus, inventory.driver) = vendor.read(config)?;
             inventory.root_is_read_only = access(&container.root, AccessFlags::W_OK)
                 .is_err_and(|error| error != nix::Error::ENOENT);
         }
-        if needs.rdma {
+        if vendor == Some(Vendor::Nvidia) && inventory.driver.is_some() {
+            for asked in &request.extras {
+                inventory
+                    .extras
+                    .push(extras::read(&asked.value, config).with_context(|| asked.to_string())?);
+            }
+            let daemon =
+                |asked: &_| mps::find(container, config).with_context(|| format!("{asked}"));
+            inventory.mps = request.mps.as_ref().map(daemon).transpose()?;
+        }
+        let rdma = request.rdma_or_default(config, vendor.is_some()).is_some();
+        if rdma || request.vendor_rdma.is_some() {
             inventory.fabric = Fabric::read(inventory.driver.as_ref());
             inventory.memlock = if has_capability(Capability::CAP_SYS_RESOURCE) {
                 RLIM_INFINITY
@@ -81,23 +80,44 @@ impl Inventory {
                 getrlimit(Resource::RLIMIT_MEMLOCK)?.1
             };
         }
-        if needs.network {
+        if rdma || request.net.as_ref().is_some_and(|net| net.value != Net::None) {
             inventory.network = Network::read(container, config)?;
         }
         Ok(inventory)
     }
 }
 
+/// Whose GPUs the container is to have, if anyone's.
+fn vendor_needed(request: &Request, specs: &SpecDevices, container: &Container) -> Option<Vendor> {
+    let unnamed =
+        request.job_gpus || request.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None);
+    (request.vendor.or(specs.vendor).or_else(|| container.own_gpu_vendor()))
+        .or_else(|| unnamed.then(Vendor::of_node))
+}
+
 /// Whether we hold `capability` over the host, and not just inside a user namespace.
 fn has_capability(capability: Capability) -> bool {
-    const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
-    caps::has_cap(None, CapSet::Effective, capability).unwrap_or(false)
-        && !fs::metadata("/proc/self/ns/user").is_ok_and(|ns| ns.ino() != INITIAL_USER_NAMESPACE)
+    caps::has_cap(None, CapSet::Effective, capability).unwrap_or(false) && !in_user_namespace()
+}
+
+pub fn in_user_namespace() -> bool {
+    const INITIAL: u64 = 0xEFFF_FFFD;
+    fs::metadata("/proc/self/ns/user").is_ok_and(|namespace| namespace.ino() != INITIAL)
+}
+
+pub fn is_same_file(a: impl AsRef<Path>, b: impl AsRef<Path>) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    identity(a.as_ref()).is_some_and(|a| Some(a) == identity(b.as_ref()))
 }
 
 /// `access` honours the device cgroup, and unlike `open` it cannot wake a GPU for seconds.
 fn can_open(node: &Path) -> bool {
     access(node, AccessFlags::R_OK | AccessFlags::W_OK).is_ok()
+}
+
+/// A capability's node is only ever read.
+fn can_read(node: &Path) -> bool {
+    access(node, AccessFlags::R_OK).is_ok()
 }
 
 /// The node at `/dev/name`, with the live numbers of the one in `dev_dir`.
@@ -109,8 +129,24 @@ fn live_node(dev_dir: &Path, name: &str) -> Result<DeviceNode> {
     Ok(node)
 }
 
+/// As `live_node`, with the group that others must be in to open it.
+fn group_node(dev_dir: &Path, name: &str) -> Result<DeviceNode> {
+    let mut node = live_node(dev_dir, name)?;
+    if node.file_mode.is_some_and(|mode| mode & 0o066 == 0o060) {
+        node.gid = Some(node.on_host().metadata()?.gid());
+    }
+    Ok(node)
+}
+
+/// Those of a sysfs device's nodes in `/dev/dri` that the caller can open.
+fn drm_nodes(dev_dir: &Path, device: &Path) -> Vec<DeviceNode> {
+    let names = names_in(device.join("drm"));
+    let nodes = names.iter().filter_map(|name| group_node(dev_dir, &format!("dri/{name}")).ok());
+    nodes.filter(|node| can_open(node.on_host())).collect()
+}
+
 /// A sysfs or procfs attribute, without its line end.
-fn attribute(path: impl AsRef<Path>) -> Option<String> {
+pub fn attribute(path: impl AsRef<Path>) -> Option<String> {
     fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
 }
 

@@ -1,7 +1,6 @@
 //! The host's interfaces, and the network namespace that the container will have.
 
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -12,7 +11,7 @@ use nix::ifaddrs::getifaddrs;
 use nix::libc::ARPHRD_ETHER;
 use nix::net::if_::InterfaceFlags;
 
-use super::has_capability;
+use super::{has_capability, is_same_file};
 use crate::container::Container;
 use crate::net::{ipam, within};
 
@@ -68,11 +67,10 @@ fn namespace(container: &Container, may_attach: bool) -> Result<Namespace> {
     };
     let read = || {
         // A host-network pod's container has a path too.
-        let (theirs, ours) = (fs::metadata(path)?, fs::metadata("/proc/self/ns/net")?);
-        if (theirs.dev(), theirs.ino()) == (ours.dev(), ours.ino()) {
+        if is_same_file(path, "/proc/self/ns/net") {
             return Ok(Namespace::Host);
         }
-        anyhow::ensure!(theirs.is_file(), "it is not a namespace");
+        anyhow::ensure!(fs::metadata(path)?.is_file(), "it is not a namespace");
         let links = if may_attach { within(&File::open(path)?, interfaces)? } else { Vec::new() };
         Ok(Namespace::Joined(links))
     };

@@ -7,7 +7,7 @@ use std::path::Path;
 use gpushim_cdi::DeviceNode;
 use serde::Serialize;
 
-use super::nvidia::Driver;
+use super::gpu::Driver;
 use super::pci::Place;
 use super::{attribute, can_open, live_node, names_in};
 
@@ -27,6 +27,7 @@ pub struct Fabric {
 pub struct RdmaDevice {
     pub name: String,
     pub place: Place,
+    pub mellanox: bool,
     pub ports: Vec<Port>,
     /// Its `uverbs` node, if there is one that the caller can open.
     pub node: Option<DeviceNode>,
@@ -84,6 +85,9 @@ impl Fabric {
             let dir = class.join(&name);
             RdmaDevice {
                 place: Place::of_device(&dir.join("device")),
+                // udev may have renamed it.
+                mellanox: name.starts_with("mlx")
+                    || attribute(dir.join("device/vendor")).is_some_and(|id| id == "0x15b3"),
                 ports: read_ports(&dir),
                 node: node_names.get(&name).and_then(|node| openable_node(node)),
                 name,

@@ -1,28 +1,44 @@
 //! The driver's control nodes and files.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpushim_cdi::Mount;
+use gpushim_cdi::{HookStage, Mount};
 use gpushim_config::Gpus;
 use serde::{Deserialize, Serialize};
 
-use super::gpus::NO_DRIVER;
-use super::{Inputs, Plan};
+use super::{Inputs, Plan, gpus};
 use crate::allocation::GpuSet;
-use crate::node::nvidia::DriverFiles;
+use crate::hook::toolkit;
+use crate::node::gpu::{Driver, Gpu, Vendor};
+use crate::node::nvidia::{Content, DriverFiles};
 
 /// The engines make `/dev` a tmpfs, so a folder there can be made on a read-only filesystem, leaves
 /// nothing in the image, and cannot be redirected by the image's links.
 const DIR_IN_DEV: &str = "/dev/gpushim";
 const DIR_IN_ROOT: &str = "/.gpushim";
+const USUAL_COMPAT_DIR: &str = "/usr/local/cuda/compat";
+const GPU_PROFILE: &str = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf";
+
+/// A folder of vendor files, the variable that adds to a loader's search, and what it replaces.
+const LOADER_VARIABLES: [(&str, &str, &str); 4] = [
+    ("/usr/share/glvnd/egl_vendor.d", "__EGL_VENDOR_LIBRARY_DIRS", "/usr/share/glvnd/egl_vendor.d"),
+    ("/usr/share/egl/egl_external_platform.d", "__EGL_EXTERNAL_PLATFORM_CONFIG_DIRS", ""),
+    ("/etc/vulkan/icd.d", "VK_ADD_DRIVER_FILES", ""),
+    ("/etc/OpenCL/vendors", "OCL_ICD_VENDORS", ""),
+];
 
 /// A tmpfs in the container, and what the driver hook puts in it.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DriverMount {
     pub dir: PathBuf,
+    pub version: String,
     pub files: DriverFiles,
+    /// Where the image may keep CUDA's forward-compatibility libraries.
+    pub compat_dirs: Vec<PathBuf>,
+    /// Names in `/dev/dri/by-path`, and the nodes that they lead to.
+    pub dri_links: Vec<(String, String)>,
     /// `LD_LIBRARY_PATH` names the libraries, so the container can do without the loader's cache.
     pub on_library_path: bool,
 }
@@ -30,6 +46,21 @@ pub struct DriverMount {
 impl DriverMount {
     /// Every place that the driver can have had in an image that was committed from a container.
     pub const DIRS: [&str; 2] = [DIR_IN_DEV, DIR_IN_ROOT];
+
+    /// For a container of which nothing is known but its GPUs.
+    pub fn new<'a>(driver: &Driver, mut gpus: impl Iterator<Item = &'a Gpu>) -> Self {
+        // On these, a forward-compatibility library fails with CUDA error 804.
+        let consumer =
+            gpus.any(|gpu| ["GeForce", "TITAN"].iter().any(|n| gpu.facts.model.contains(n)));
+        Self {
+            dir: DIR_IN_DEV.into(),
+            version: driver.version.clone(),
+            files: driver.files.clone(),
+            compat_dirs: if consumer { Vec::new() } else { vec![USUAL_COMPAT_DIR.into()] },
+            dri_links: Vec::new(),
+            on_library_path: false,
+        }
+    }
 
     pub fn tmpfs(&self) -> Mount {
         Mount {
@@ -39,64 +70,149 @@ impl DriverMount {
             fs_type: Some("tmpfs".into()),
         }
     }
+
+    /// Where in the tmpfs the file is that programs look for at `path`.
+    pub fn inner(path: &Path) -> PathBuf {
+        Path::new("root").join(path.strip_prefix("/").unwrap_or(path))
+    }
 }
 
 pub(super) fn add(plan: &mut Plan, inputs: &Inputs, own: &GpuSet) -> Result<()> {
     let Inputs { container, request, inventory, .. } = *inputs;
-    let bundle = &container.bundle;
+    if container
+        .bundle
+        .hooks
+        .at(HookStage::Prestart)
+        .iter()
+        .any(|hook| toolkit::is_hook(&hook.path))
+    {
+        plan.drops_toolkit_hook = true;
+        plan.note("NVIDIA's prestart hook", "dropped, as gpushim does its work");
+    }
     let driver = match &request.vendor_gpus {
         Some(asked) if asked.value == Gpus::None => {
-            inventory.driver.as_ref().with_context(|| format!("{asked}: {NO_DRIVER}"))?
+            gpus::driver(inventory).with_context(|| asked.to_string())?
         }
         _ if own.is_empty() => return Ok(()),
-        _ => inventory.driver.as_ref().context(NO_DRIVER)?,
+        _ => gpus::driver(inventory)?,
     };
-
-    let destinations = (bundle.mounts.iter().map(|mount| &mount.destination))
-        .chain(plan.edits.mounts.iter().map(|mount| &mount.container_path));
-    let destinations: Vec<PathBuf> = destinations.cloned().collect();
-    for node in &driver.control_nodes {
-        plan.give(node, container);
-    }
-    let mut names = destinations.iter().filter_map(|path| path.file_name()?.to_str());
-    if let Some(name) = names.find(|name| name.starts_with("libcuda.so")) {
-        plan.note("driver", format!("not added, as {name} is mounted already"));
+    driver.control_nodes.iter().for_each(|node| plan.give(node, container));
+    if inventory.vendor == Vendor::Amd {
         return Ok(());
     }
+    for (asked, edits) in request.extras.iter().zip(&inventory.extras) {
+        edits.device_nodes.iter().for_each(|node| plan.give(node, container));
+        edits.mounts.iter().for_each(|mount| plan.mount(mount, container));
+        match edits.device_nodes.len() {
+            0 => plan.warn(asked.to_string(), "this node has no such device"),
+            count => plan.note(asked.to_string(), format!("{count} of the driver's nodes")),
+        }
+    }
 
-    let private_dev = bundle.mount_at("/dev").is_some_and(|dev| dev.is_new_tmpfs());
-    let dir = if private_dev { DIR_IN_DEV } else { DIR_IN_ROOT };
-    let (libraries, programs) = (driver.files.libraries.len(), driver.files.programs.len());
+    let is_driver = |path: &&PathBuf| {
+        DriverMount::DIRS.iter().any(|dir| *path == Path::new(dir))
+            || path
+                .file_name()
+                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcuda.so"))
+    };
+    let present = plan.destinations(container).find(is_driver).cloned();
+    if let Some(path) = present {
+        plan.note("driver", format!("not added, as {} is mounted already", path.display()));
+        return Ok(());
+    }
+    driver.sockets.iter().for_each(|socket| plan.mount(socket, container));
+    let own: Vec<&Gpu> = own.iter().map(|gpu| &inventory.gpus[*gpu]).collect();
+    add_files(plan, inputs, driver, &own);
+    Ok(())
+}
+
+fn add_files(plan: &mut Plan, inputs: &Inputs, driver: &Driver, own: &[&Gpu]) {
+    let (container, bundle) = (inputs.container, &inputs.container.bundle);
+    let mut mount = DriverMount::new(driver, own.iter().copied());
+    if !bundle.mount_at("/dev").is_some_and(|dev| dev.is_new_tmpfs()) {
+        mount.dir = DIR_IN_ROOT.into();
+    } else if !plan.destinations(container).any(|path| path.starts_with("/dev/dri")) {
+        mount.dri_links = own.iter().flat_map(|gpu| dri_links(gpu)).collect();
+    }
+    let has_in = |dir: &str| driver.files.data.iter().any(|(path, _)| path.starts_with(dir));
+    if !own.is_empty() && (has_in("/etc/vulkan") || has_in("/usr/share/glvnd")) {
+        mount.files.data.push((GPU_PROFILE.into(), gpu_profile(own)));
+    }
+    let dir = mount.dir.display().to_string();
+    let (libraries, programs) = (driver.files.libraries().count(), driver.files.programs.len());
     plan.note(
         format!("driver {}", driver.version),
         format!("{libraries} libraries and {programs} programs, read-only in {dir}"),
     );
-    let sockets =
-        driver.sockets.iter().filter(|socket| !destinations.contains(&socket.container_path));
-    plan.edits.mounts.extend(sockets.cloned());
 
     // With no PATH, the default one has the links in /usr/bin.
-    if plan.env("PATH", container).is_some() {
-        append_dir(plan, inputs, "PATH", &format!("{dir}/bin"), "for nvidia-smi");
+    if let Some(path) = plan.env("PATH", container).map(String::from) {
+        set_list(plan, "PATH", [&path, &format!("{dir}/bin")], "for nvidia-smi");
     }
-    let etc_is_mounted =
-        ["/etc", "/etc/ld.so.cache"].iter().any(|path| bundle.mount_at(path).is_some());
-    let on_library_path = etc_is_mounted || inventory.root_is_read_only;
-    if on_library_path {
-        let reason = "the loader's cache is not ours to write";
-        append_dir(plan, inputs, "LD_LIBRARY_PATH", &format!("{dir}/lib"), reason);
+    let unwritable = |path: &Path| {
+        inputs.inventory.root_is_read_only
+            || bundle.mounts.iter().any(|m| path.starts_with(&m.destination))
+    };
+    let (lib, library_path) = (format!("{dir}/lib"), plan.env("LD_LIBRARY_PATH", container));
+    let library_path = library_path.unwrap_or_default().to_owned();
+    let compat_dirs: Vec<_> =
+        library_path.split(':').filter(|dir| is_compat_dir(dir)).take(8).collect();
+    mount.on_library_path = !compat_dirs.is_empty() || unwritable("/etc/ld.so.cache".as_ref());
+    if !compat_dirs.is_empty() {
+        if !mount.compat_dirs.is_empty() {
+            mount.compat_dirs.splice(0..0, compat_dirs.iter().map(PathBuf::from));
+        }
+        let reason = "the image's compat libraries must win only where they fit the driver";
+        set_list(plan, "LD_LIBRARY_PATH", [&lib, &library_path], reason);
+    } else if mount.on_library_path {
+        set_list(
+            plan,
+            "LD_LIBRARY_PATH",
+            [&library_path, &lib],
+            "the loader's cache is not ours to write",
+        );
     }
-    plan.driver =
-        Some(DriverMount { dir: dir.into(), files: driver.files.clone(), on_library_path });
-    Ok(())
+    for (files, variable, replaced) in LOADER_VARIABLES {
+        if has_in(files) && unwritable(files.as_ref()) && plan.env(variable, container).is_none() {
+            let ours = mount.dir.join(DriverMount::inner(files.as_ref()));
+            set_list(
+                plan,
+                variable,
+                [&ours.to_string_lossy(), replaced],
+                &format!("{files} is not ours to write"),
+            );
+        }
+    }
+    plan.driver = Some(mount);
 }
 
-fn append_dir(plan: &mut Plan, inputs: &Inputs, variable: &str, dir: &str, reason: &str) {
-    let value = match plan.env(variable, inputs.container).unwrap_or_default() {
-        list if list.split(':').any(|listed| listed == dir) => return,
-        "" => dir.to_owned(),
-        list => format!("{list}:{dir}"),
+fn is_compat_dir(dir: &str) -> bool {
+    dir.starts_with('/') && dir.contains("cuda") && dir.trim_end_matches('/').ends_with("compat")
+}
+
+fn set_list(plan: &mut Plan, variable: &str, lists: [&str; 2], reason: &str) {
+    let value = match lists {
+        [list, ""] | ["", list] => list.to_owned(),
+        [first, last] if first.split(':').any(|dir| dir == last) => return,
+        _ => lists.join(":"),
     };
-    plan.edits.env.push(format!("{variable}={value}"));
-    plan.note(format!("{variable} gains {dir}"), reason);
+    plan.set_env(variable, &value, reason);
+}
+
+fn dri_links(gpu: &Gpu) -> impl Iterator<Item = (String, String)> {
+    gpu.display.iter().filter_map(|node| {
+        let name = node.path.file_name()?.to_str()?;
+        let role = if name.starts_with("card") { "card" } else { "render" };
+        Some((format!("pci-{}-{role}", gpu.facts.pci), name.to_owned()))
+    })
+}
+
+/// EGL and Vulkan list every GPU that the kernel has, unless a profile masks them by minor.
+fn gpu_profile(own: &[&Gpu]) -> Content {
+    let mask =
+        own.iter().fold(0, |mask, gpu| mask | 1u64.checked_shl(gpu.facts.minor).unwrap_or(0));
+    let profile =
+        serde_json::json!({ "name": "gpushim", "settings": ["EGLVisibleDGPUDevices", mask] });
+    let rule = serde_json::json!({ "pattern": [], "profile": "gpushim" });
+    Content::Text(serde_json::json!({ "profiles": [profile], "rules": [rule] }).to_string())
 }

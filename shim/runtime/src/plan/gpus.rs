@@ -3,16 +3,24 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use gpushim_cdi::DeviceNode;
 use gpushim_config::Gpus;
 
 use super::{Inputs, Plan};
+use crate::allocation::numbering::Numbering;
 use crate::allocation::{Allocation, GpuSet, Holder};
-use crate::container::is_same;
-use crate::node::nvidia::{Gpu, is_gpu_node};
+use crate::node::Inventory;
+use crate::node::gpu::{Driver, Gpu};
 use crate::request::Asked;
 
-pub(super) const NO_DRIVER: &str =
-    "no NVIDIA driver is loaded on this node; load it, or run the container on a node with GPUs";
+pub(super) fn driver(inventory: &Inventory) -> Result<&Driver> {
+    inventory.driver.as_ref().with_context(|| {
+        format!(
+            "no {} driver is loaded on this node; load it, or run the container on a node with GPUs",
+            inventory.vendor
+        )
+    })
+}
 
 pub(super) fn add(plan: &mut Plan, inputs: &Inputs, allocation: &Allocation) -> Result<GpuSet> {
     let Inputs { container, request, specs, inventory, .. } = *inputs;
@@ -25,38 +33,45 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, allocation: &Allocation) -> 
         }
     };
 
-    let given = |gpu: &usize| container.given_devices().any(|d| is_same(d, &all[*gpu].node));
+    let given = |gpu: &usize| all[*gpu].compute_nodes().all(|node| container.was_given(node));
     claim((0..all.len()).filter(given).collect(), &"already in the bundle");
     claim(from_spec_files(inputs, allocation)?, &"brought by a CDI spec");
+    let within_allocation = Numbering::of(allocation.gpus.iter().copied(), all);
     if let Some(asked) = &request.gpus {
-        claim(select(plan, inputs, allocation, asked, &allocation.gpus)?, asked);
+        claim(select(plan, inputs, allocation, asked, &within_allocation)?, asked);
     }
-    let as_in_nvidia_smi = (0..all.len()).collect();
+    let as_in_nvidia_smi = Numbering::of_node(all);
     for asked in request.vendor_gpus.iter().chain(&specs.discovered) {
         claim(select(plan, inputs, allocation, asked, &as_in_nvidia_smi)?, asked);
     }
     if request.job_gpus {
         let asked = Asked { value: Gpus::All, origin: "the job's GPUs".into() };
-        claim(select(plan, inputs, allocation, &asked, &allocation.gpus)?, &asked);
+        claim(select(plan, inputs, allocation, &asked, &within_allocation)?, &asked);
     }
 
     for (index, reason) in &own {
         let gpu = &all[*index];
         // Under another name, a second node of the same GPU would only confuse.
-        let same = |node: &gpushim_cdi::DeviceNode| {
-            (node.major, node.minor) == (gpu.node.major, gpu.node.minor)
-        };
-        if !given(index) && !specs.nodes().any(same) {
-            plan.give(&gpu.node, container);
+        if !given(index) && !is_in_specs(gpu, inputs) {
+            gpu.compute_nodes().chain(&gpu.display).for_each(|node| plan.give(node, container));
         }
         plan.gpus.push(gpu.facts.uuid.clone());
-        plan.note(format!("own {}", describe(*index, gpu)), reason);
+        plan.note(format!("own {}", describe(*index, all)), reason);
     }
     Ok(own.into_keys().collect())
 }
 
-pub(super) fn describe(index: usize, gpu: &Gpu) -> String {
-    format!("GPU {index} ({}, {})", gpu.facts.pci, gpu.node.path.display())
+/// A GPU's index in `gpushimctl list`.
+pub(super) fn label(gpu: usize, all: &[Gpu]) -> String {
+    Numbering::of_node(all).labels().nth(gpu).map(|(_, label)| label).unwrap_or_default()
+}
+
+pub(super) fn describe(gpu: usize, all: &[Gpu]) -> String {
+    format!("GPU {} ({}, {})", label(gpu, all), all[gpu].facts.pci, all[gpu].node.path.display())
+}
+
+fn is_in_specs(gpu: &Gpu, inputs: &Inputs) -> bool {
+    gpu.compute_nodes().all(|node| inputs.specs.nodes().any(|other| other.is_same_device(node)))
 }
 
 fn select(
@@ -64,7 +79,7 @@ fn select(
     inputs: &Inputs,
     allocation: &Allocation,
     asked: &Asked<Gpus>,
-    numbering: &GpuSet,
+    numbering: &Numbering,
 ) -> Result<GpuSet> {
     let inventory = inputs.inventory;
     if asked.value == Gpus::All && allocation.gpus.is_empty() && allocation.holder != Holder::Host {
@@ -74,39 +89,46 @@ fn select(
     if asked.value == Gpus::None {
         return Ok(GpuSet::new());
     }
-    let driver = inventory.driver.as_ref().with_context(|| format!("{asked}: {NO_DRIVER}"))?;
+    let driver = driver(inventory).with_context(|| asked.to_string())?;
     ensure!(
         !inventory.gpus.is_empty(),
         "{asked}: this caller can open none of the node's {} GPUs; check its device cgroup and the \
-         permissions of /dev/nvidia*",
+         permissions of their nodes",
         driver.slots.len()
     );
-    let (open, listed) = (inventory.gpus.len(), driver.slots.len());
+    let cards = inventory.gpus.chunk_by(|a, b| a.facts.card == b.facts.card);
+    let (open, listed) = (cards.count(), driver.slots.len());
     if allocation.holder == Holder::Host && open < listed {
         plan.warn(
             asked.to_string(),
             format!("counts the {open} of {listed} GPUs that this caller can open"),
         );
     }
-    allocation.select(&asked.value, numbering, &inventory.gpus).with_context(|| asked.to_string())
+    allocation.select(&asked.value, numbering).with_context(|| asked.to_string())
 }
 
 /// A spec file is no way around the allocation.
 fn from_spec_files(inputs: &Inputs, allocation: &Allocation) -> Result<GpuSet> {
-    let mut gpus = GpuSet::new();
-    for device in &inputs.specs.defined {
-        for node in device.edits.device_nodes.iter().filter(|n| is_gpu_node(n.major, n.minor)) {
-            let mut allowed = allocation.gpus.iter();
-            let gpu = allowed.find(|gpu| inputs.inventory.gpus[**gpu].node.minor == node.minor);
-            gpus.insert(*gpu.with_context(|| {
-                format!(
-                    "{}: {} in {} is not a GPU that this caller may have; `gpushimctl list` shows those",
-                    device.name,
-                    node.on_host().display(),
-                    device.file.display()
-                )
-            })?);
+    let Inputs { specs, inventory, .. } = *inputs;
+    let all = &inventory.gpus;
+    let brought: GpuSet = (0..all.len()).filter(|gpu| is_in_specs(&all[*gpu], inputs)).collect();
+    let is_gpu = |node: &DeviceNode| {
+        specs.vendor.is_some_and(|vendor| vendor.is_gpu_node(node.major, node.minor))
+    };
+    for device in &specs.defined {
+        for node in &device.edits.device_nodes {
+            let uses = |gpu: &usize| {
+                all[*gpu].compute_nodes().last().is_some_and(|own| own.is_same_device(node))
+            };
+            let within = allocation.gpus.iter().any(|gpu| all[*gpu].node.is_same_device(node));
+            ensure!(
+                (within || !is_gpu(node)) && !brought.difference(&allocation.gpus).any(uses),
+                "{}: {} in {} is not a GPU that this caller may have; `gpushimctl list` shows those",
+                device.name,
+                node.on_host().display(),
+                device.file.display()
+            );
         }
     }
-    Ok(gpus)
+    Ok(brought)
 }

@@ -1,22 +1,26 @@
 //! Deciding what a container gets, and why. Nothing here reads or writes anything.
 
 mod driver;
-pub mod env;
+mod env;
 mod gpus;
+mod mps;
 mod net;
 pub mod pairing;
 mod peers;
 mod rdma;
 mod specs;
+pub mod visibility;
+
+use std::path::PathBuf;
 
 use anyhow::Result;
-use gpushim_cdi::{ContainerEdits, DeviceNode};
+use gpushim_cdi::{ContainerEdits, DeviceNode, Mount};
 use gpushim_config::Config;
 use serde::Serialize;
 
 pub use self::driver::DriverMount;
-use self::env::CudaView;
 pub use self::rdma::obstacle as rdma_obstacle;
+use self::visibility::Visibility;
 use crate::allocation::Allocation;
 use crate::container::{Container, is_same};
 use crate::net::Attachment;
@@ -46,8 +50,10 @@ pub struct Plan {
     pub memlock: Option<u64>,
     /// The `size` option for `/dev/shm`.
     pub shm_size: Option<String>,
-    /// Set where CUDA must be kept from GPUs that the container can open.
-    pub cuda: Option<CudaView>,
+    /// Set where the program must be kept from GPUs that the container can open.
+    pub visibility: Option<Visibility>,
+    /// The bundle calls the hook of NVIDIA's toolkit, whose work this plan does.
+    pub drops_toolkit_hook: bool,
     pub decisions: Vec<Decision>,
 }
 
@@ -65,14 +71,16 @@ pub fn plan(inputs: &Inputs, allocation: &Allocation) -> Result<Plan> {
     let own = gpus::add(&mut plan, inputs, allocation)?;
     let peers = peers::add(&mut plan, inputs, allocation, &own)?;
     driver::add(&mut plan, inputs, &own)?;
-    env::hide_other_gpus(&mut plan, inputs, &own, &peers)?;
+    mps::add(&mut plan, inputs, &own)?;
+    visibility::hide_other_gpus(&mut plan, inputs, &own, &peers)?;
 
     let (rdma, interfaces) = choose_paths(&mut plan, inputs, &own)?;
-    rdma::add(&mut plan, inputs, &rdma);
+    let by_variable = rdma::choose_by_variable(&mut plan, inputs)?;
+    rdma::add(&mut plan, inputs, &[rdma.as_slice(), &by_variable].concat());
     env::steer_libraries(&mut plan, inputs, &rdma, &interfaces);
     net::add(&mut plan, interfaces);
 
-    if own.len() + peers.len() > 1 || !rdma.is_empty() {
+    if inputs.request.mps.is_none() && (own.len() + peers.len() > 1 || !rdma.is_empty()) {
         grow_shm(&mut plan, inputs.container);
     }
     Ok(plan)
@@ -117,6 +125,7 @@ impl Plan {
             && self.interfaces.is_empty()
             && self.memlock.is_none()
             && self.shm_size.is_none()
+            && !self.drops_toolkit_hook
     }
 
     fn note(&mut self, subject: impl Into<String>, reason: impl Into<String>) {
@@ -135,9 +144,27 @@ impl Plan {
             || self.edits.device_nodes.iter().any(|added| {
                 (&added.path, added.major, added.minor) == (&node.path, node.major, node.minor)
             });
-        if !given {
-            self.edits.device_nodes.push(node.clone());
+        if given {
+            return;
         }
+        // A user namespace has no ID for the host's group, and the runtime would refuse it.
+        let gid = node.gid.filter(|_| !container.remapped);
+        self.edits.device_nodes.push(DeviceNode { gid, ..node.clone() });
+        let groups = &mut self.edits.additional_gids;
+        groups.extend(gid.filter(|gid| !groups.contains(gid)));
+    }
+
+    /// Adds `mount`, unless something is mounted there already.
+    fn mount(&mut self, mount: &Mount, container: &Container) {
+        if !self.destinations(container).any(|path| *path == mount.container_path) {
+            self.edits.mounts.push(mount.clone());
+        }
+    }
+
+    /// Every mount point after the edits so far.
+    fn destinations<'a>(&'a self, container: &'a Container) -> impl Iterator<Item = &'a PathBuf> {
+        let added = self.edits.mounts.iter().map(|mount| &mount.container_path);
+        container.bundle.mounts.iter().map(|mount| &mount.destination).chain(added)
     }
 
     fn set_env(&mut self, name: &str, value: &str, reason: &str) {

@@ -3,9 +3,10 @@
 use anyhow::{Result, ensure};
 use gpushim_config::Peers;
 
-use super::gpus::describe;
+use super::gpus::{describe, label};
 use super::{Inputs, Plan};
 use crate::allocation::{Allocation, GpuSet, Holder};
+use crate::node::gpu::Vendor;
 
 pub(super) fn add(
     plan: &mut Plan,
@@ -28,18 +29,27 @@ pub(super) fn add(
     }
 
     let all = &inputs.inventory.gpus;
-    for &index in allocation.reach.difference(own) {
+    let is_whole = |gpu: &&usize| all[**gpu].facts.mig.is_none();
+    if !own.iter().any(|gpu| is_whole(&gpu)) {
+        plan.warn("no peers", format!("{asked}: a MIG device cannot reach another GPU's memory"));
+        return Ok(peers);
+    }
+    for &index in allocation.reach.difference(own).filter(is_whole) {
         let gpu = &all[index];
         let linked_to = own.iter().find(|own| all[**own].facts.is_linked_to(&gpu.facts));
+        let link = match (inputs.inventory.vendor, gpu.facts.domain) {
+            (Vendor::Amd, _) => "XGMI",
+            (Vendor::Nvidia, Some(_)) => "NVSwitch",
+            (Vendor::Nvidia, None) => "NVLink",
+        };
         let reason = match linked_to {
-            Some(own) if gpu.facts.nvswitch => format!("{asked}: NVSwitch to GPU {own}"),
-            Some(own) => format!("{asked}: NVLink to GPU {own}"),
+            Some(own) => format!("{asked}: {link} to GPU {}", label(*own, all)),
             None if asked.value == Peers::All => asked.to_string(),
             None => continue,
         };
         plan.give(&gpu.node, inputs.container);
         plan.peers.push(gpu.facts.uuid.clone());
-        plan.note(format!("peer {}", describe(index, gpu)), reason);
+        plan.note(format!("peer {}", describe(index, all)), reason);
         peers.insert(index);
     }
     if peers.is_empty() && own.len() < allocation.reach.len() {

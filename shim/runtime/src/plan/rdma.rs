@@ -5,13 +5,15 @@ use gpushim_cdi::bundle::view::Rlimit;
 use gpushim_config::{Config, Rdma, words};
 use nix::sys::resource::RLIM_INFINITY;
 
+use super::gpus::label;
 use super::pairing::pair;
 use super::{Inputs, Plan};
 use crate::allocation::GpuSet;
 use crate::node::network::Namespace;
 use crate::node::rdma::RdmaDevice;
-use crate::request::Asked;
+use crate::request::{Asked, VendorRdma};
 
+#[derive(Clone)]
 pub(super) struct Chosen<'a> {
     pub device: &'a RdmaDevice,
     reason: String,
@@ -38,6 +40,37 @@ pub(super) fn choose<'a>(
     let chosen = select(inputs, &asked.value, own).with_context(|| asked.to_string())?;
     let cite = |(device, why)| Chosen { device, reason: format!("{asked}{why}") };
     Ok(chosen.into_iter().map(cite).collect())
+}
+
+/// The devices that `MELLANOX_VISIBLE_DEVICES` or `NVIDIA_MOFED` asks for. Sites set those for
+/// every node, so finding nothing for "all" is no error.
+pub(super) fn choose_by_variable<'a>(
+    plan: &mut Plan,
+    inputs: &Inputs<'a>,
+) -> Result<Vec<Chosen<'a>>> {
+    let Some(asked) = &inputs.request.vendor_rdma else { return Ok(Vec::new()) };
+    let mut listed: Vec<_> = inputs.inventory.fabric.devices.iter().collect();
+    listed.retain(|device| device.mellanox || asked.value == VendorRdma::All);
+    let devices = if let VendorRdma::Mellanox(words) = &asked.value {
+        let find = |word: &String| match word.parse::<usize>() {
+            Ok(index) => {
+                let count = listed.len();
+                let device = listed.get(index).with_context(|| {
+                    format!("there is no device {index}: this node has {count}, counted from 0")
+                });
+                by_name(inputs, &device?.name)
+            }
+            Err(_) => by_name(inputs, word),
+        };
+        words.iter().map(find).collect::<Result<_>>().with_context(|| asked.to_string())?
+    } else {
+        listed.retain(|device| obstacle(device, inputs.config).is_none());
+        listed
+    };
+    if devices.is_empty() {
+        plan.warn("no RDMA", format!("{asked}: this node has no such device to give"));
+    }
+    Ok(devices.into_iter().map(|device| Chosen { device, reason: asked.to_string() }).collect())
 }
 
 fn select<'a>(
@@ -79,11 +112,11 @@ fn select<'a>(
     let pairs = pair(&fabric.gpu_places, &usable);
     let mut chosen: Vec<(&RdmaDevice, String)> = Vec::new();
     for index in own {
-        let address = inventory.gpus[*index].facts.pci;
+        let address = inventory.gpus[*index].facts.card;
         let (device, closeness) = *pairs
             .get(&address)
             .with_context(|| format!("the kernel does not list the GPU at {address}"))?;
-        let why = format!("GPU {index} ({closeness})");
+        let why = format!("GPU {} ({closeness})", label(*index, &inventory.gpus));
         match chosen.iter_mut().find(|(other, _)| other.name == device.name) {
             Some((_, reason)) => *reason += &format!(", {why}"),
             None => chosen.push((device, format!(": nearest to {why}"))),
@@ -113,10 +146,7 @@ fn has_rdma_already(inputs: &Inputs) -> bool {
         inputs.inventory.fabric.devices.iter().filter_map(|device| device.node.as_ref());
     nodes.any(|node| {
         inputs.container.can_open(node)
-            || inputs
-                .specs
-                .nodes()
-                .any(|other| (other.major, other.minor) == (node.major, node.minor))
+            || inputs.specs.nodes().any(|other| other.is_same_device(node))
     })
 }
 
@@ -126,7 +156,9 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, chosen: &[Chosen]) {
         return;
     }
     for Chosen { device, reason } in chosen {
-        let Some(node) = &device.node else { continue };
+        let Some(node) = device.node.as_ref().filter(|_| !plan.rdma.contains(&device.name)) else {
+            continue;
+        };
         plan.give(node, container);
         plan.rdma.push(device.name.clone());
         plan.note(format!("RDMA device {} ({})", device.name, node.path.display()), reason);

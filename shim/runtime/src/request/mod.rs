@@ -6,15 +6,17 @@ mod vendor;
 use std::collections::HashSet;
 use std::fmt;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use gpushim_cdi::QualifiedName;
 use gpushim_cdi::bundle::Env;
 use gpushim_config::{Config, Gpus, Mps, Net, Peers, Rdma, words};
 
 use self::keys::Keys;
+pub use self::vendor::{Extra, VendorRdma, variable_of};
 use crate::allocation::{job::Job, pod};
 use crate::container::Container;
-use crate::node::nvidia;
+use crate::node::gpu::Vendor;
+use crate::specs::GPU_KIND;
 
 const CDI_PREFIX: &str = "cdi.k8s.io/";
 
@@ -35,14 +37,20 @@ impl<T> fmt::Display for Asked<T> {
 pub struct Request {
     /// From `gpushim/gpus`, where an index counts within the allocation.
     pub gpus: Option<Asked<Gpus>>,
-    /// From `NVIDIA_VISIBLE_DEVICES`, where an index counts as in `nvidia-smi`, and where `none`
-    /// still asks for the driver.
+    /// From a vendor's variable, where an index counts as in `nvidia-smi`, and where `none` still
+    /// asks for the driver.
     pub vendor_gpus: Option<Asked<Gpus>>,
+    /// Whose variable that is.
+    pub vendor: Option<Vendor>,
     /// Neither of the above was given, inside a job that names its GPUs.
     pub job_gpus: bool,
     pub peers: Option<Asked<Peers>>,
     pub rdma: Option<Asked<Rdma>>,
+    pub vendor_rdma: Option<Asked<VendorRdma>>,
     pub net: Option<Asked<Net>>,
+    /// Set only where it is on.
+    pub mps: Option<Asked<Mps>>,
+    pub extras: Vec<Asked<Extra>>,
     pub cdi: Vec<QualifiedName>,
 }
 
@@ -55,23 +63,11 @@ impl Request {
             peers: keys.get("peers")?,
             rdma: keys.get("rdma")?,
             net: keys.get("net")?,
+            mps: keys.get("mps")?.filter(|mps| mps.value == Mps::On),
             cdi: cdi_names(container)?,
             ..Self::default()
         };
-        if let Some(mps) = keys.get::<Mps>("mps")? {
-            ensure!(mps.value == Mps::Off, "{mps}: this version cannot join an MPS server");
-        }
-        let annotated = request.gpus.is_some() || request.cdi.iter().any(names_nvidia_gpu);
-        if !annotated {
-            let visible = vendor::visible_devices(&container.bundle.process.env)?;
-            request.job_gpus =
-                visible.is_none() && Job::of(container).is_some_and(|job| job.has_gpus());
-            if let Some(visible) = visible {
-                request.vendor_gpus = visible.gpus;
-                request.cdi.extend(visible.cdi);
-            }
-        }
-        vendor::refuse_unsupported(&container.bundle.process.env, &request)?;
+        request.read_vendor_variables(container)?;
         let mut seen = HashSet::new();
         request.cdi.retain(|name| seen.insert(name.clone()));
 
@@ -85,8 +81,34 @@ impl Request {
             }
             return Ok(None);
         }
-        let defaults_apply = config.defaults.rdma != Rdma::None && has_own_gpu(container);
+        let defaults_apply =
+            config.defaults.rdma != Rdma::None && container.own_gpu_vendor().is_some();
         Ok((asked || defaults_apply).then_some(request))
+    }
+
+    /// An annotation beats each of them.
+    fn read_vendor_variables(&mut self, container: &Container) -> Result<()> {
+        if self.gpus.is_none() && !self.cdi.iter().any(names_gpu) {
+            match vendor::visible_devices(container)? {
+                Some(visible) => {
+                    self.vendor = visible.gpus.is_some().then_some(visible.vendor);
+                    self.vendor_gpus = visible.gpus;
+                    self.cdi.extend(visible.cdi);
+                }
+                None => self.job_gpus = Job::of(container).is_some_and(|job| job.has_gpus()),
+            }
+        }
+        let wants_gpus = self.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None)
+            || self.vendor_gpus.is_some()
+            || self.job_gpus
+            || self.cdi.iter().any(names_gpu);
+        if wants_gpus {
+            self.extras = vendor::extras(container)?;
+        }
+        if self.rdma.is_none() {
+            self.vendor_rdma = vendor::rdma(container, wants_gpus)?;
+        }
+        Ok(())
     }
 
     /// The RDMA request, or else the configured default for a container with a GPU.
@@ -97,11 +119,6 @@ impl Request {
         };
         self.rdma.clone().or_else(default).filter(|rdma| rdma.value != Rdma::None)
     }
-}
-
-/// Whether the engine has already given the container a GPU.
-pub fn has_own_gpu(container: &Container) -> bool {
-    container.given_devices().any(|device| nvidia::is_gpu_node(device.major, device.minor))
 }
 
 /// Whether a configuration that cannot be parsed might hold a request.
@@ -124,8 +141,8 @@ fn cdi_names(container: &Container) -> Result<Vec<QualifiedName>> {
     Ok(names)
 }
 
-fn names_nvidia_gpu(name: &QualifiedName) -> bool {
-    name.kind.ends_with("nvidia.com/gpu")
+fn names_gpu(name: &QualifiedName) -> bool {
+    Vendor::ALL.iter().any(|vendor| name.kind.ends_with(vendor.kind())) || name.kind == GPU_KIND
 }
 
 /// `name=value` for a message, with a long value cut short.

@@ -12,8 +12,8 @@ use gpushim_cdi::files::{self, Access};
 use gpushim_config::{Config, PciAddress};
 use serde::{Deserialize, Serialize};
 
-use super::nvidia::{Discovery, dev_dir};
-use super::{attribute, can_open, names_in};
+use super::{Discovery, Nodes, PROC, node_name};
+use crate::node::{attribute, can_read, names_in};
 use crate::{state, subprocess};
 
 /// The `gpushimctl` command that prints a `Discovery` for the driver root after it.
@@ -36,6 +36,8 @@ struct Stamp {
     /// Changes when the module is loaded again, which can renumber the minors.
     module_inode: Option<u64>,
     slots: Vec<PciAddress>,
+    /// The folder of each MIG compute instance, and its inode, which a namesake does not inherit.
+    mig_instances: Vec<(PathBuf, u64)>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -75,8 +77,8 @@ pub fn refresh(config: &Config) -> Result<()> {
 
 impl Stamp {
     fn read(config: &Config) -> Option<Self> {
-        let kernel_driver = attribute("/proc/driver/nvidia/version")?;
-        let listed = names_in("/proc/driver/nvidia/gpus");
+        let kernel_driver = attribute(format!("{PROC}/version"))?;
+        let listed = names_in(format!("{PROC}/gpus"));
         let mut slots: Vec<_> = listed.iter().filter_map(|name| name.parse().ok()).collect();
         slots.sort();
         Some(Self {
@@ -85,17 +87,30 @@ impl Stamp {
             kernel_driver,
             module_inode: fs::metadata("/sys/module/nvidia").ok().map(|module| module.ino()),
             slots,
+            mig_instances: mig_instances(),
         })
     }
 }
 
+fn mig_instances() -> Vec<(PathBuf, u64)> {
+    let within = |dir: PathBuf, prefix: &'static str| {
+        let names = names_in(&dir).into_iter().filter(move |name| name.starts_with(prefix));
+        names.map(move |name| dir.join(name))
+    };
+    within(Path::new(PROC).join("capabilities"), "gpu")
+        .flat_map(|gpu| within(gpu.join("mig"), "gi"))
+        .flat_map(|instance| within(instance, "ci"))
+        .filter_map(|dir| dir.metadata().ok().map(|found| (dir, found.ino())))
+        .collect()
+}
+
 fn read_fresh(path: &Path, stamp: &Stamp, config: &Config) -> Option<Discovery> {
     let entry: Entry = serde_json::from_slice(&files::read(path, 16 << 20).ok()?).ok()?;
-    let dev = dev_dir(config);
+    let dev = Nodes::new(config).dir;
     let fresh = entry.stamp == *stamp
         && entry.expires.is_none_or(|expires| SystemTime::now() < expires)
         && entry.watched_times == watched_times(&entry.discovery)
-        && entry.discovery.gpus.iter().all(|gpu| dev.join(gpu.node_name()).exists());
+        && entry.discovery.gpus.iter().all(|gpu| dev.join(node_name(gpu)).exists());
     fresh.then_some(entry.discovery)
 }
 
@@ -106,9 +121,11 @@ fn watched_times(discovery: &Discovery) -> Vec<Option<SystemTime>> {
 
 /// NVML shows a confined caller only the GPUs that it can open, so that set names its cache.
 fn private_path(dir: &Path, config: &Config) -> PathBuf {
-    let dev = dev_dir(config);
-    let mut visible = names_in(&dev);
-    visible.retain(|name| name.starts_with("nvidia") && can_open(&dev.join(name)));
+    let dev = Nodes::new(config).dir;
+    let caps =
+        names_in(dev.join("nvidia-caps")).into_iter().map(|cap| format!("nvidia-caps/{cap}"));
+    let mut visible: Vec<_> = names_in(&dev).into_iter().chain(caps).collect();
+    visible.retain(|name| name.starts_with("nvidia") && can_read(&dev.join(name)));
     dir.join(format!("inventory-{}.json", state::name_for(visible.join(",").as_bytes())))
 }
 
@@ -119,7 +136,9 @@ fn lock(dir: &Path) -> Result<fs::File> {
 
 fn discover(dir: &Path, stamp: &Stamp, config: &Config) -> Result<Discovery> {
     let discovery = query(config).context("cannot discover the GPUs")?;
-    let complete = discovery.gpus.iter().map(|gpu| &gpu.pci).eq(&stamp.slots);
+    let cards = discovery.gpus.chunk_by(|a, b| a.pci == b.pci).map(|card| &card[0].pci);
+    let mig_devices = discovery.gpus.iter().filter(|gpu| gpu.mig.is_some());
+    let complete = cards.eq(&stamp.slots) && mig_devices.count() == stamp.mig_instances.len();
     let entry = Entry {
         stamp: stamp.clone(),
         watched_times: watched_times(&discovery),

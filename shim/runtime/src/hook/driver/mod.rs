@@ -1,0 +1,122 @@
+//! Puts the driver into a container. It runs in the container's mount namespace, before the root
+//! is switched, so host paths still resolve.
+
+pub mod compat;
+mod folder;
+mod links;
+mod loader;
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use nix::libc;
+use nix::mount::{MsFlags, mount};
+use nix::sys::stat::{Mode, umask};
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+
+use self::folder::Folder;
+use super::image::{Root, path_of};
+use crate::node::nvidia::PROC;
+use crate::plan::DriverMount;
+
+/// The mounts that complete a driver whose folder is laid out and whose image is prepared.
+pub struct Mounts {
+    /// A file on the host, and the empty file in the folder that it belongs on.
+    pub files: Vec<(PathBuf, PathBuf)>,
+    pub covers: Vec<Cover>,
+}
+
+/// A file in the container that one in the driver's folder must hide.
+pub struct Cover {
+    pub inner: PathBuf,
+    pub path: PathBuf,
+    handle: OwnedFd,
+}
+
+/// Lays the driver out in `dir`, which only we write to, and makes the image find it.
+pub fn prepare(image: &Root, dir: &Path, driver: &DriverMount) -> Result<Mounts> {
+    umask(Mode::from_bits_truncate(0o022));
+    // From here on a relative path is one in the driver's folder.
+    env::set_current_dir(dir)?;
+    let folder = Folder::fill(driver, compat::find(image, driver).as_ref())?;
+    let mut covers = links::add(image, driver);
+    match loader::register(image, driver, &folder.libraries) {
+        Ok(cover) => covers.extend(cover),
+        Err(_) if driver.on_library_path => {}
+        Err(error) => {
+            return Err(error.context(
+                "cannot add the driver to the image's /etc/ld.so.cache; /etc must be a folder of \
+                 the image, and that a file of a usual size",
+            ));
+        }
+    }
+    covers.extend(mask_parameters(image)?);
+    Ok(Mounts { files: folder.binds, covers })
+}
+
+pub(super) fn install(root: &Path, driver: &DriverMount) -> Result<()> {
+    let image = Root::open(root).with_context(|| format!("cannot open {}", root.display()))?;
+    let tmpfs = image.find_direct(&driver.dir).with_context(|| {
+        format!("cannot open {}, which must not be a link in the image", driver.dir.display())
+    })?;
+    ensure!(
+        fstatfs(&tmpfs)?.filesystem_type() == TMPFS_MAGIC,
+        "{} is not our tmpfs",
+        driver.dir.display()
+    );
+    let Mounts { files, covers } = prepare(&image, &path_of(&tmpfs), driver)?;
+    for (source, inner) in &files {
+        bind(source, inner).with_context(|| {
+            format!("cannot mount {}; run `gpushimctl discover`", source.display())
+        })?;
+    }
+    seal(&tmpfs).context("cannot make the driver's files read-only")?;
+    for Cover { inner, path, handle } in &covers {
+        bind(inner, &path_of(handle))
+            .with_context(|| format!("cannot mount over {}", path.display()))?;
+    }
+    Ok(())
+}
+
+/// Told that they may, the driver's libraries make a node for every GPU of the host.
+fn mask_parameters(image: &Root) -> Result<Option<Cover>> {
+    const MAY: &str = "ModifyDeviceFiles: 1";
+    let path = Path::new(PROC).join("params");
+    let Ok(handle) = image.find_direct(&path) else { return Ok(None) };
+    let Some(text) = fs::read_to_string(&path).ok().filter(|text| text.contains(MAY)) else {
+        return Ok(None);
+    };
+    fs::write("params", text.replace(MAY, "ModifyDeviceFiles: 0"))?;
+    Ok(Some(Cover { inner: "params".into(), path, handle }))
+}
+
+fn bind(source: &Path, target: &Path) -> nix::Result<()> {
+    mount(Some(source), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)
+}
+
+/// Makes the tmpfs and every bind in it read-only in one call, where remounts would take one each.
+fn seal(tmpfs: &OwnedFd) -> io::Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV,
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE,
+        userns_fd: 0,
+    };
+    let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+    // SAFETY: the path is a C string, and the size is that of the struct pointed at.
+    let status = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tmpfs.as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &raw const attributes,
+            size_of_val(&attributes),
+        )
+    };
+    Errno::result(status)?;
+    Ok(())
+}
