@@ -80,7 +80,7 @@ fn gpu_spec(kind: &str, config: &Config) -> Result<Option<Spec>> {
     let mut common = edits(&driver.control_nodes);
     if vendor == Vendor::Nvidia {
         let program = env::current_exe()?.with_file_name("gpushim");
-        common.append(driver_edits(&DriverMount::new(&driver, gpus.iter()), None, &program)?);
+        common.append(driver_edits(&DriverMount::new(&driver, gpus.iter()), &program)?);
         common.mounts.extend(driver.sockets);
         // Should NVIDIA's own hook be installed too, it must not act on the image's "all".
         common.env.push("NVIDIA_VISIBLE_DEVICES=void".into());

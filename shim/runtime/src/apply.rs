@@ -9,22 +9,31 @@ use oci_spec::runtime::{PosixRlimitBuilder, PosixRlimitType};
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::container::Container;
-use crate::hook::{Hook, toolkit};
+use crate::hook::{DRIVER_KEY, Hook, toolkit};
 use crate::plan::{DriverMount, Plan};
 use crate::record::Records;
 
-/// `program` is this binary, which the hooks call.
+/// `program` is this binary, which the hooks call, and `config` is the file that `bundle` will be.
 pub(crate) fn apply(
     plan: &Plan,
     container: &Container,
     records: &Records,
     program: &Path,
+    config: &Path,
     bundle: &mut Document,
 ) -> Result<()> {
     let mut edits = plan.edits.clone();
     let mut hooks = Vec::new();
     if let Some(mount) = &plan.driver {
-        edits.append(driver_edits(mount, Some(&container.root), program)?);
+        let root = container.root.clone();
+        edits.mounts.push(mount.tmpfs());
+        // Inside a user namespace the hook may have no right to read the bundle.
+        if container.bundle.namespace("user").is_some() {
+            hooks.push(Hook::Driver { root: Some(root), mount: mount.clone() });
+        } else {
+            bundle.set(&[DRIVER_KEY], mount)?;
+            hooks.push(Hook::DriverInBundle { root, config: std::path::absolute(config)? });
+        }
     }
     let interfaces = !plan.interfaces.is_empty();
     if interfaces {
@@ -58,13 +67,9 @@ pub(crate) fn apply(
     edits.apply(bundle)
 }
 
-/// The tmpfs and the hook that fills it. With no `root`, the hook looks in the bundle for it.
-pub fn driver_edits(
-    mount: &DriverMount,
-    root: Option<&Path>,
-    program: &Path,
-) -> Result<ContainerEdits> {
-    let hook = Hook::Driver { root: root.map(Into::into), mount: mount.clone() }.to_cdi(program)?;
+/// The tmpfs and the hook that fills it, for any container.
+pub fn driver_edits(mount: &DriverMount, program: &Path) -> Result<ContainerEdits> {
+    let hook = Hook::Driver { root: None, mount: mount.clone() }.to_cdi(program)?;
     Ok(ContainerEdits {
         mounts: vec![mount.tmpfs()],
         hooks: vec![hook],

@@ -52,7 +52,7 @@ fn main() -> Result<()> {
     let rig = Rig::new(args.image.map_or_else(built_in, Ok)?)?;
 
     println!(
-        "Medians of {} rounds, in ms. \"Added\" is the difference from runc in the same round.\n",
+        "Interquartile means of {} rounds, in ms. \"Added\" is the difference from runc in the same round.\n",
         args.rounds
     );
     println!("| Case | runc | gpushim adds | peer adds | ratio |\n|---|--:|--:|--:|--:|");
@@ -74,7 +74,7 @@ fn main() -> Result<()> {
         }
         let [runc, gpushim, peer] = times;
         let added = |times: Vec<f64>| {
-            median(times.iter().zip(&runc).map(|(with, bare)| with - bare).collect())
+            central(times.iter().zip(&runc).map(|(with, bare)| with - bare).collect())
         };
         let (ours, theirs) = (added(gpushim), added(peer));
         let cell = |value: Option<f64>, digits: usize| {
@@ -82,13 +82,16 @@ fn main() -> Result<()> {
         };
         let ratio =
             ours.zip(theirs).filter(|(ours, _)| *ours > 0.0).map(|(ours, theirs)| theirs / ours);
-        let cells = [cell(median(runc), 2), cell(ours, 2), cell(theirs, 2), cell(ratio, 1)];
+        let cells = [cell(central(runc), 2), cell(ours, 2), cell(theirs, 2), cell(ratio, 1)];
         println!("| {} | {} |", case.name, cells.join(" | "));
     }
     memory::report(&rig)
 }
 
-fn median(mut values: Vec<f64>) -> Option<f64> {
+/// The mean of the middle half. A start waits on the kernel in steps of milliseconds, between which
+/// a median would jump.
+fn central(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
+    let middle = &values[values.len() / 4..values.len() - values.len() / 4];
+    (!middle.is_empty()).then(|| middle.iter().sum::<f64>() / middle.len() as f64)
 }

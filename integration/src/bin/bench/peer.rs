@@ -14,6 +14,8 @@ pub fn install(runtime: &Path) -> Result<()> {
         "/etc/nvidia-container-runtime/config.toml",
         "[nvidia-container-runtime]\nmode = \"cdi\"\nruntimes = [\"runc\"]\n",
     )?;
+    // Its hook fails where a container's /proc lacks this file, so neither runtime has it to mask.
+    std::fs::remove_file("/proc/driver/nvidia/params")?;
     // The stand-in of that library is empty.
     run(
         "nvidia-ctk cdi generate --feature-flag disable-nvsandboxutils --output /var/run/cdi/nvidia.yaml",

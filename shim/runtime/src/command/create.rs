@@ -83,7 +83,7 @@ fn edit(
 ) -> Result<()> {
     let edited = || {
         let mut document = bundle.document()?;
-        apply(plan, container, records, &env::current_exe()?, &mut document)?;
+        apply(plan, container, records, &env::current_exe()?, bundle.path(), &mut document)?;
         anyhow::Ok(document)
     };
     let document = edited().with_context(|| format!("cannot edit {}", bundle.path().display()))?;

@@ -1,5 +1,5 @@
-//! The hooks that the low-level runtime calls back. All of a hook's inputs are in its arguments,
-//! so that it reads no configuration and depends on no environment.
+//! The hooks that the low-level runtime calls back. A hook's inputs are in its argument, or in the
+//! bundle that that names, so it reads no configuration and depends on no environment.
 
 pub mod driver;
 pub mod image;
@@ -10,7 +10,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpushim_cdi::HookStage;
+use gpushim_cdi::bundle::{Document, MAX_CONFIG_BYTES};
+use gpushim_cdi::{HookStage, files};
 use serde::{Deserialize, Serialize};
 
 use crate::container::Container;
@@ -21,13 +22,33 @@ use crate::record::Records;
 /// The first argument of a hook. It is a flag, so that it can take no verb from any runtime.
 pub const FLAG: &str = "--gpushim-hook";
 
+/// A runtime ignores a field of `config.json` that it does not know.
+pub(crate) const DRIVER_KEY: &str = "io.gpushim.driver";
+
 /// Stored in bundles, and run by whichever release is installed by then: only add to it.
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub(crate) enum Hook {
-    Driver { root: Option<PathBuf>, mount: DriverMount },
-    Attach { records: Records, interfaces: Vec<Attachment>, owns_namespace: bool },
-    Release { records: Records, interfaces: bool },
+    /// With no `root`, the hook looks in the bundle for it.
+    Driver {
+        root: Option<PathBuf>,
+        mount: DriverMount,
+    },
+    /// As `Driver`, with the mount under `DRIVER_KEY` in this `config.json`. runc encodes and
+    /// decodes a hook's arguments many times over, and the list of files would cost a millisecond.
+    DriverInBundle {
+        root: PathBuf,
+        config: PathBuf,
+    },
+    Attach {
+        records: Records,
+        interfaces: Vec<Attachment>,
+        owns_namespace: bool,
+    },
+    Release {
+        records: Records,
+        interfaces: bool,
+    },
 }
 
 /// What the runtime writes to a hook's standard input.
@@ -55,7 +76,7 @@ impl State {
 impl Hook {
     pub fn to_cdi(&self, program: &Path) -> Result<gpushim_cdi::Hook> {
         let hook_name = match self {
-            Self::Driver { .. } => HookStage::CreateContainer,
+            Self::Driver { .. } | Self::DriverInBundle { .. } => HookStage::CreateContainer,
             Self::Attach { .. } => HookStage::CreateRuntime,
             Self::Release { .. } => HookStage::Poststop,
         };
@@ -78,6 +99,17 @@ impl Hook {
             Self::Driver { root: None, mount } => {
                 driver::install(&state?.container()?.root, &mount)
                     .context("if the driver has changed, run `gpushimctl generate` again")
+            }
+            Self::DriverInBundle { root, config } => {
+                let read = || {
+                    Document::parse(&files::read(&config, MAX_CONFIG_BYTES)?)?.get(&[DRIVER_KEY])
+                };
+                let mount: Option<_> =
+                    read().with_context(|| format!("cannot read {}", config.display()))?;
+                driver::install(
+                    &root,
+                    &mount.context("the bundle changed while it was being started")?,
+                )
             }
             Self::Attach { records, interfaces, owns_namespace } => {
                 let State { id, pid, .. } = state?;
