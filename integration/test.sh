@@ -9,10 +9,12 @@ need_rust
 need_cni_plugins
 need_docker
 need_youki
+need_vm
 unpack podman bookworm install podman slirp4netns uidmap
 unpack loaders bookworm download libegl1 libglvnd0 libvulkan1 ocl-icd-libopencl1
 
 cargo build --locked --workspace
+verbs_cargo build --locked
 # Simulated nodes need root; the build does not.
 runner=()
 [ "$(id -u)" = 0 ] || runner=(--config "target.'cfg(unix)'.runner = ['sudo', '-E']")

@@ -5,12 +5,10 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use ipnet::Ipv4Net;
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use toml::de::DeTable;
 
-use crate::{Glob, LinkMode, Permission, Rdma};
+use crate::{Glob, Network, Permission, Rdma};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -55,17 +53,8 @@ impl Default for MpsDaemon {
 #[serde(default, deny_unknown_fields)]
 pub struct RdmaOffer {
     pub devices: Vec<Glob>,
-}
-
-/// A host interface that containers may have a child of.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Network {
-    pub interface: Glob,
-    #[serde(default)]
-    pub mode: LinkMode,
-    #[serde(deserialize_with = "subnet")]
-    pub subnet: Ipv4Net,
+    /// NCCL's description of a PCI tree that the hypervisor hides.
+    pub topology: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -104,7 +93,7 @@ impl Default for Config {
 
 impl Default for RdmaOffer {
     fn default() -> Self {
-        Self { devices: vec![Glob::any()] }
+        Self { devices: vec![Glob::any()], topology: None }
     }
 }
 
@@ -187,6 +176,7 @@ impl Config {
             ("driver_root", std::slice::from_ref(&self.driver_root)),
             ("pipe_dir", std::slice::from_ref(&self.mps.pipe_dir)),
             ("shm_dir", std::slice::from_ref(&self.mps.shm_dir)),
+            ("topology", self.rdma.topology.as_slice()),
             ("kubelet_dir", std::slice::from_ref(&self.kubernetes.kubelet_dir)),
         ];
         for (key, paths) in folders {
@@ -195,19 +185,5 @@ impl Config {
             }
         }
         Ok(())
-    }
-}
-
-fn subnet<'de, D: Deserializer<'de>>(input: D) -> Result<Ipv4Net, D::Error> {
-    let text = String::deserialize(input)?;
-    match text.trim().parse::<Ipv4Net>() {
-        Ok(subnet) if subnet == subnet.trunc() => Ok(subnet),
-        Ok(subnet) => Err(D::Error::custom(format!(
-            "subnet {subnet} has host bits set; write \"{}\"",
-            subnet.trunc()
-        ))),
-        Err(_) => Err(D::Error::custom(format!(
-            "subnet {text:?} is not an IPv4 network such as \"10.200.0.0/16\""
-        ))),
     }
 }

@@ -3,13 +3,15 @@
 mod file;
 mod glob;
 mod gpus;
+mod network;
 mod pci;
 mod values;
 pub mod words;
 
-pub use file::{Config, Defaults, Grant, Kubernetes, MpsDaemon, Network, RdmaOffer};
+pub use file::{Config, Defaults, Grant, Kubernetes, MpsDaemon, RdmaOffer};
 pub use glob::Glob;
 pub use gpus::{GpuSelector, Gpus};
+pub use network::{Addresses, Network};
 pub use pci::PciAddress;
 pub use values::{LinkMode, Mps, Net, Peers, Permission, Rdma};
 

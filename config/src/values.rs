@@ -101,13 +101,30 @@ impl FromStr for Mps {
 pub enum LinkMode {
     #[default]
     Macvlan,
+    /// For a switch or a cloud that allows one MAC address a port.
+    Ipvlan,
+}
+
+impl LinkMode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Macvlan => "macvlan",
+            Self::Ipvlan => "ipvlan",
+        }
+    }
+}
+
+impl serde::Serialize for LinkMode {
+    fn serialize<S: serde::Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.serialize_str(self.name())
+    }
 }
 
 impl FromStr for LinkMode {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        keyword(text, &[("macvlan", Self::Macvlan)])
+        keyword(text, &[Self::Macvlan, Self::Ipvlan].map(|mode| (mode.name(), mode)))
     }
 }
 

@@ -59,7 +59,7 @@ fn a_fault_is_named_with_its_line() {
         ("runtimes = ['bin/runc']", "plain name or an absolute path"),
         ("cdi_dirs = ['cdi']", "cdi_dirs: \"cdi\" must be an absolute path"),
         ("[[network]]\ninterface = 'a'\nsubnet = '10.1.2.3/16'", "write \"10.1.0.0/16\""),
-        ("[[network]]\ninterface = 'a'", "missing field `subnet`"),
+        ("[[network]]\ninterface = 'a'", "needs either subnet or ipam"),
         ("[defaults\n", "line 1: "),
     ] {
         let message = Config::parse(text).unwrap_err().to_string();

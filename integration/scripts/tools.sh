@@ -91,3 +91,33 @@ need_youki() {
   CARGO_PROFILE_DEV_DEBUG=false cargo install youki --version '~0.8' --debug --root "$tools" \
     --features v1,v2,systemd,seccomp
 }
+
+# A kernel with soft-RoCE that can sit on a child link, and an initramfs with its modules.
+need_vm() {
+  local suite=trixie-backports vm=$tools/vm version module number=100
+  unpack qemu bookworm install qemu-system-x86
+  unpack verbs bookworm install ibverbs-providers ibverbs-utils perftest rdmacm-utils
+  [ -e "$vm/initramfs" ] && return
+  need_packages kmod xz-utils
+  suite_apt $suite download linux-image-amd64
+  version=$(dpkg-deb -f "$tools/apt/$suite"/archives/*.deb Depends | grep -oP 'linux-image-\K\S+')
+  unpack kernel $suite download linux-{base,binary,modules}-"$version"
+  depmod -b "$tools/kernel" "$version"
+  mkdir -p "$vm"/root/{bin,modules}
+  while read -r _ module _; do
+    xz -dc "$module" >"$vm/root/modules/$number.ko"
+    number=$((number + 1))
+  done < <(modprobe -d "$tools/kernel" -S "$version" --show-depends -a virtio_pci 9pnet_virtio 9p \
+    overlay veth macvlan ipvlan xfrm_user ib_uverbs rdma_ucm rdma_rxe | awk '/^insmod/ && !seen[$2]++')
+  cp /bin/busybox "$vm/root/bin"
+  install integration/scripts/vm-init.sh "$vm/root/init"
+  cp "$tools/kernel/lib/modules/$version/vmlinuz" "$vm/vmlinuz"
+  (cd "$vm/root" && find . | busybox cpio -o -H newc) >"$vm/initramfs"
+  rm -r "$tools/kernel" "$vm/root"
+}
+
+# verbs_cargo VERB ARGUMENT...: cargo for the verbs probe, which is outside the workspace.
+verbs_cargo() {
+  need_packages cmake libclang-dev libibverbs-dev libnl-3-dev libnl-route-3-dev make pkg-config
+  CARGO_TARGET_DIR=$target cargo "$1" --manifest-path integration/verbs/Cargo.toml "${@:2}"
+}

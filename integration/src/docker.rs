@@ -1,13 +1,12 @@
 //! A real Docker daemon on a simulated node, with gpushim as a runtime.
 
-use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::shell::{Outcome, SCRATCH, command, link, on_path, run, wait_until, write};
+use crate::shell::{Outcome, SCRATCH, command, link, on_path, run, start_daemon, write};
 
 pub const IMAGE: &str = "test-image";
 
@@ -22,15 +21,7 @@ pub fn start(image: &Path) -> Result<()> {
         "runtimes": { "gpushim": { "path": "/usr/local/bin/gpushim" } },
     });
     write("/etc/docker/daemon.json", settings.to_string())?;
-    let log_path = format!("{SCRATCH}/dockerd.log");
-    let log = File::create(&log_path)?;
-    let mut daemon = (command("dockerd").stdout(log.try_clone()?).stderr(log).spawn())
-        .context("dockerd is missing; run integration/test.sh")?;
-    let answers = || docker("version").succeed().is_ok();
-    wait_until("dockerd answers", || {
-        answers() || daemon.try_wait().is_ok_and(|exit| exit.is_some())
-    })?;
-    anyhow::ensure!(answers(), "dockerd did not start:\n{}", fs::read_to_string(log_path)?);
+    start_daemon(&mut command("dockerd"), || docker("version").succeed().is_ok())?;
 
     docker(&format!("import {} {IMAGE}", archive(image)?)).succeed().map(drop)
 }

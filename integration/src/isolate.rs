@@ -60,11 +60,19 @@ fn is_inside(model: Model) -> bool {
 
 /// Runs the calling test on a node of its own, by starting the test program there for that one test.
 pub fn on_node<Test: FnOnce() -> Result<()>>(model: Model, test: Test) {
+    on_node_as(test_name::<Test>(), model, test);
+}
+
+/// The name of the test that the closure `Test` is written in.
+pub(crate) fn test_name<Test>() -> &'static str {
+    let closure = std::any::type_name::<Test>().trim_end_matches("::{{closure}}");
+    closure.split_once("::").map_or(closure, |(_crate, name)| name)
+}
+
+pub(crate) fn on_node_as(name: &str, model: Model, test: impl FnOnce() -> Result<()>) {
     if is_inside(model) {
         return test().unwrap_or_else(|error| panic!("{error:#}"));
     }
-    let closure = std::any::type_name::<Test>().trim_end_matches("::{{closure}}");
-    let name = closure.split_once("::").map_or(closure, |(_crate, name)| name);
     let start = || {
         let mut simnode = Command::new(built("simnode")?);
         simnode.arg(model.name()).arg(std::env::current_exe()?).args([

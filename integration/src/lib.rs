@@ -13,3 +13,4 @@ pub mod podman;
 pub mod report;
 pub mod shell;
 pub mod user;
+pub mod vm;

@@ -72,6 +72,8 @@ pub struct Nic {
     pub pci: String,
     pub slot: Slot,
     pub link_layer: &'static str,
+    /// In Gb/s.
+    pub rate: u32,
     pub active: bool,
     /// A real veth, whose other end is in the namespace `network::NEIGHBOUR`.
     pub interface: Option<&'static str>,
@@ -105,7 +107,7 @@ impl Slot {
     }
 }
 
-fn uuid(bus: u64) -> String {
+pub fn uuid(bus: u64) -> String {
     crate::report::uuid_text(fastrand::Rng::with_seed(bus).u128(..))
 }
 
@@ -153,6 +155,7 @@ fn nvswitch8() -> Machine {
             pci: address(bus + 2),
             slot: Slot::on_switch(root_bus, 2 + side, numa_node),
             link_layer: "InfiniBand",
+            rate: 200,
             active: true,
             interface: None,
         });
@@ -196,6 +199,7 @@ fn roce(name: &str, uverbs: u64, function: u64, interface: Option<&'static str>)
         pci: format!("0000:5e:00.{function}"),
         slot: Slot::on_root_port(0x5d, 0, 0),
         link_layer: "Ethernet",
+        rate: 100,
         active: interface.is_some(),
         interface,
     }

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
@@ -21,7 +21,7 @@ pub fn built(name: &str) -> Result<PathBuf> {
     let mut found = found.filter(|path| !path.parent().is_some_and(|dir| dir.ends_with("deps")));
     found
         .find(|path| path.exists())
-        .with_context(|| format!("{name} is not built; run `cargo build --workspace`"))
+        .with_context(|| format!("{name} is not built; run `cargo build --workspace`, or integration/test.sh"))
 }
 
 /// A new, empty folder in `SCRATCH`, with a name that no other on the node has.
@@ -163,4 +163,24 @@ pub fn at_once<T: Send>(count: usize, work: impl Fn() -> T + Sync) -> Vec<T> {
             .map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             .collect()
     })
+}
+
+/// Starts a daemon, which ends with the node. Returns it, and the file that its output goes to.
+pub fn background(command: &mut Command) -> Result<(Child, PathBuf)> {
+    let path = scratch_dir("daemon")?.join("log");
+    let log = fs::File::create(&path)?;
+    let child = command.stdout(log.try_clone()?).stderr(log).spawn();
+    Ok((child.with_context(|| format!("cannot run {command:?}; run integration/test.sh"))?, path))
+}
+
+/// Starts a daemon, and waits until it is `ready`. If it never is, the error holds its output.
+pub fn start_daemon(
+    command: &mut Command,
+    mut ready: impl FnMut() -> bool,
+) -> Result<(Child, PathBuf)> {
+    let (mut daemon, log) = background(command)?;
+    let _ =
+        wait_until("it is ready", || ready() || daemon.try_wait().is_ok_and(|exit| exit.is_some()));
+    ensure!(ready(), "{command:?} did not start:\n{}", fs::read_to_string(log)?);
+    Ok((daemon, log))
 }

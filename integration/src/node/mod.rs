@@ -3,7 +3,7 @@
 pub mod amd;
 pub mod driver;
 pub mod network;
-mod sysfs;
+pub mod sysfs;
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -36,21 +36,20 @@ pub fn build(machine: &Machine, cgroups: &[Cgroup]) -> Result<()> {
         let _ = fs::remove_dir_all(hosts_own);
     }
     basic_devices()?;
-    sysfs::build(machine, cgroups)?;
+    sysfs::build(cgroups)?;
     network::build(machine)?;
+    add_hardware(machine)?;
+    install_programs()?;
+    write(CONFIG, config())
+}
+
+pub fn add_hardware(machine: &Machine) -> Result<()> {
+    sysfs::add_devices(machine)?;
     if !machine.gpus.is_empty() {
         driver::install_files(machine, driver::VERSION, Path::new("/"))?;
         driver::load_module(machine, driver::VERSION, driver::UVM_MAJOR)?;
     }
-    if !machine.amd_gpus.is_empty() {
-        amd::build(machine)?;
-    }
-    for nic in &machine.nics {
-        char_device(format!("/dev/infiniband/uverbs{}", nic.uverbs), 231, 192 + nic.uverbs)?;
-        char_device("/dev/infiniband/rdma_cm", 10, 58)?;
-    }
-    install_programs()?;
-    write(CONFIG, config())
+    if machine.amd_gpus.is_empty() { Ok(()) } else { amd::build(machine) }
 }
 
 /// The node's configuration, which offers its RoCE interface.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::machines::Machine;
-use crate::shell::run;
+use crate::shell::{run, scratch_dir, write_program};
 
 /// The name of the namespace at the other end of every cable.
 pub const NEIGHBOUR: &str = "neighbour";
@@ -20,6 +20,19 @@ pub fn build(machine: &Machine) -> Result<()> {
         cable(interface, 9000, "192.0.2.37/24", &format!("{NEIGHBOUR_ADDRESS}/16"))?;
     }
     Ok(())
+}
+
+/// Makes a second node with this one's hardware and configuration, a network namespace called `name`
+/// and a `/run/gpushim` of its own. Returns the name of a program that runs a command there.
+pub fn add_twin(name: &str) -> Result<String> {
+    run(&format!("ip netns add {name}"))?;
+    std::fs::create_dir_all("/run/gpushim")?;
+    let inner =
+        format!("mount --bind {} /run/gpushim && exec \"$@\"", scratch_dir("state")?.display());
+    let script = format!(
+        "#!/bin/sh\nexec nsenter --net=/run/netns/{name} unshare --mount sh -c '{inner}' sh \"$@\"\n"
+    );
+    write_program(format!("/usr/local/bin/on-{name}"), script).map(|()| format!("on-{name}"))
 }
 
 pub fn cable(name: &str, mtu: u32, address: &str, far_address: &str) -> Result<()> {

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{RENDER_GROUP, VIDEO_GROUP, group_device};
+use super::{RENDER_GROUP, VIDEO_GROUP, char_device, group_device};
 use crate::isolate::Cgroup;
 use crate::machines::{Machine, Nic, Slot};
 use crate::shell::{SCRATCH, bind, link, mount, write};
 
-pub fn build(machine: &Machine, cgroups: &[Cgroup]) -> Result<()> {
+pub fn build(cgroups: &[Cgroup]) -> Result<()> {
     let (real, staged) = (Path::new(SCRATCH).join("sys"), Path::new(SCRATCH).join("cgroup"));
     mount("sysfs", &real, "")?;
     mount("tmpfs", &staged, "mode=755")?;
@@ -23,8 +23,10 @@ pub fn build(machine: &Machine, cgroups: &[Cgroup]) -> Result<()> {
     }
     bind(&staged, "/sys/fs/cgroup")?;
     // Runtimes find the hierarchies in the mount table, and take the first of each.
-    nix::mount::umount2(&staged, nix::mount::MntFlags::MNT_DETACH)?;
+    Ok(nix::mount::umount2(&staged, nix::mount::MntFlags::MNT_DETACH)?)
+}
 
+pub fn add_devices(machine: &Machine) -> Result<()> {
     for gpu in &machine.gpus {
         drm_device(&pci_device(&gpu.pci, &gpu.slot)?, gpu.minor)?;
     }
@@ -45,14 +47,14 @@ pub(super) fn drm_device(dir: &Path, number: u64) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn pci_device(address: &str, slot: &Slot) -> Result<PathBuf> {
+pub fn pci_device(address: &str, slot: &Slot) -> Result<PathBuf> {
     let dir = Path::new("/sys/devices").join(&slot.bridges).join(address);
     write(dir.join("numa_node"), format!("{}\n", slot.numa_node))?;
     link(&dir, Path::new("/sys/bus/pci/devices").join(address))?;
     Ok(dir)
 }
 
-fn rdma_device(nic: &Nic) -> Result<()> {
+pub fn rdma_device(nic: &Nic) -> Result<()> {
     let pci = pci_device(&nic.pci, &nic.slot)?;
     let class_device = |class: &str, name: &str| {
         let dir = pci.join(class).join(name);
@@ -60,11 +62,14 @@ fn rdma_device(nic: &Nic) -> Result<()> {
         link(&dir, Path::new("/sys/class").join(class).join(name)).map(|()| dir)
     };
     let verbs = class_device("infiniband_verbs", &format!("uverbs{}", nic.uverbs))?;
+    char_device(format!("/dev/infiniband/uverbs{}", nic.uverbs), 231, 192 + nic.uverbs)?;
+    char_device("/dev/infiniband/rdma_cm", 10, 58)?;
     write(verbs.join("ibdev"), format!("{}\n", nic.name))?;
 
     let port = class_device("infiniband", &nic.name)?.join("ports/1");
     write(port.join("state"), if nic.active { "4: ACTIVE\n" } else { "1: DOWN\n" })?;
     write(port.join("link_layer"), format!("{}\n", nic.link_layer))?;
+    write(port.join("rate"), format!("{} Gb/sec (4X)\n", nic.rate))?;
     if let Some(interface) = nic.interface {
         write(port.join("gid_attrs/ndevs/0"), format!("{interface}\n"))?;
         write(pci.join("net").join(interface).join("dev_port"), "0\n")?;

@@ -2,18 +2,10 @@ use gpushim_integration::node::network::{NEIGHBOUR_ADDRESS, cable};
 
 use crate::support::*;
 
-fn offer(interface: &str, subnet: &str) -> String {
-    format!("[[network]]\ninterface = '{interface}'\nsubnet = '{subnet}'\n")
-}
-
-fn host_state() -> Result<String> {
-    Ok(run("ip -brief link")? + &run("ip -4 address")? + &run("ip route")?)
-}
-
 #[test]
 fn a_child_has_the_parents_name_and_mtu_and_leaves_nothing() {
     on_node(Pairs4, || {
-        let before = host_state()?;
+        let before = host_network()?;
         let bundle = asking(&format!("net={FAST_INTERFACE}"))?;
         let output = bundle
             .script(&format!("ip link; ping -c 1 -W 5 {NEIGHBOUR_ADDRESS} && probe"))?
@@ -23,7 +15,7 @@ fn a_child_has_the_parents_name_and_mtu_and_leaves_nothing() {
         assert_eq!(report.interfaces[FAST_INTERFACE], "10.200.37.1/16");
         assert_eq!(report.var("NCCL_SOCKET_IFNAME"), Some("=enp94s0f1np1"));
         assert_eq!(
-            (host_state()?, leases(), names("/run/gpushim/net/links")),
+            (host_network()?, leases(), names("/run/gpushim/net/links")),
             (before, vec![], vec![])
         );
         Ok(())
@@ -64,7 +56,7 @@ fn a_shared_namespace_is_attached_once_and_reclaimed_when_it_dies() {
             );
             assert_eq!(report.var("NCCL_SOCKET_IFNAME"), Some("=gs0,gs1"));
         }
-        assert_eq!(leases(), ["10.200.37.1"]);
+        assert_eq!(leases(), ["10.200.37.1", "10.201.37.1"]);
 
         run("ip netns delete shared")?;
         let next = asking("rdma=nearest")?;
@@ -95,7 +87,7 @@ fn containers_that_start_together_get_distinct_addresses_until_the_pool_is_full(
         assert_eq!(addresses.len(), 6);
         assert_has(
             &start().err().context("a seventh started")?.to_string(),
-            "no address from 10.200.1.40/29",
+            "if the pool is full, give the [[network]] a larger one",
         );
 
         let freed = address(&started[0])?;
@@ -135,10 +127,15 @@ fn an_interface_that_cannot_be_attached_is_refused() {
                 "cni_dirs = ['/nowhere']".into(),
                 "host-local, which leases addresses, is not in /nowhere",
             ),
+            (
+                format!("[[network]]\ninterface = '{FAST_INTERFACE}'\nipam.type = 'whereabouts'"),
+                "whereabouts, which leases addresses, is not in /opt/cni/bin",
+            ),
         ] {
             configure(&config)?;
             assert_refused(&fast()?, cause)?;
         }
+        configure("")?;
         run(&format!("ip address flush dev {FAST_INTERFACE}"))?;
         assert_refused(&fast()?, "has no IPv4 address")?;
         run(&format!("ip link set {FAST_INTERFACE} down"))?;

@@ -30,6 +30,18 @@ pub fn configure(text: &str) -> Result<()> {
     write(node::CONFIG, format!("{text}\n{}", node::config()))
 }
 
+/// A `[[network]]` that takes its addresses from `subnet`.
+pub fn offer(interface: &str, subnet: &str) -> String {
+    format!("[[network]]\ninterface = '{interface}'\nsubnet = '{subnet}'\n")
+}
+
+pub fn host_network() -> Result<String> {
+    Ok(run("ip -brief link")?
+        + &run("ip -4 address")?
+        + &run("ip -4 route show table all")?
+        + &run("ip rule")?)
+}
+
 /// The shim in front of NAME, by its link.
 pub fn shim_for(runtime: &str) -> Result<String> {
     let name = format!("gpushim-{runtime}");
@@ -83,7 +95,7 @@ pub fn names(dir: impl AsRef<Path>) -> Vec<String> {
 
 /// The addresses that host-local has leased.
 pub fn leases() -> Vec<String> {
-    let mut files = names("/run/gpushim/net/leases/gpushim-10.200.0.0");
+    let mut files = names("/run/gpushim/net/leases/gpushim");
     files.retain(|name| name.starts_with("10."));
     files
 }

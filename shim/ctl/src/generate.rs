@@ -89,7 +89,7 @@ fn gpu_spec(kind: &str, config: &Config) -> Result<Option<Spec>> {
 }
 
 fn rdma_spec(config: &Config) -> Result<Option<Spec>> {
-    let fabric = Fabric::read(None);
+    let fabric = Fabric::read(None, config)?;
     let mut devices: BTreeMap<String, Vec<&DeviceNode>> = BTreeMap::new();
     for device in fabric.devices.iter().filter(|device| config.rdma.includes(&device.name)) {
         for (name, node) in

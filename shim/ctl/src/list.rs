@@ -10,7 +10,7 @@ use gpushim::node::rdma::{Fabric, Port};
 use gpushim::plan::pairing::pair;
 use gpushim::plan::rdma_obstacle;
 use gpushim_cdi::Registry;
-use gpushim_config::{Config, PciAddress, words};
+use gpushim_config::{Addresses, Config, PciAddress, words};
 use serde::Serialize;
 
 use crate::output;
@@ -79,7 +79,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         Ok(found) => (found, None),
         Err(error) => (Default::default(), Some(error)),
     };
-    let fabric = Fabric::read(driver.as_ref());
+    let fabric = Fabric::read(driver.as_ref(), config)?;
     let mut listing = Listing {
         driver: driver.map(|driver| driver.version),
         gpus: gpu_rows(vendor, &gpus, &fabric, config),
@@ -91,7 +91,12 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     if vendor != Vendor::Amd
         && let Ok((gpus, Some(driver))) = Vendor::Amd.read(config)
     {
-        listing.gpus.extend(gpu_rows(Vendor::Amd, &gpus, &Fabric::read(Some(&driver)), config));
+        listing.gpus.extend(gpu_rows(
+            Vendor::Amd,
+            &gpus,
+            &Fabric::read(Some(&driver), config)?,
+            config,
+        ));
     }
     let registry = Registry::load_all(&config.cdi_dirs);
     for (name, file) in registry.names() {
@@ -140,7 +145,10 @@ fn rdma_rows(fabric: &Fabric, config: &Config) -> Vec<RdmaRow> {
 
 fn interface_rows(config: &Config) -> Result<Vec<InterfaceRow>> {
     let rows = interfaces()?.into_iter().map(|interface| InterfaceRow {
-        subnet: config.network_for(&interface.name).map(|listed| listed.subnet.to_string()),
+        subnet: config.network_for(&interface.name).map(|listed| match &listed.addresses {
+            Addresses::Subnet(subnet) => subnet.to_string(),
+            Addresses::Ipam { plugin, .. } => format!("from {plugin}"),
+        }),
         up: interface.up,
         address: interface.address.map(|address| address.to_string()),
         name: interface.name,

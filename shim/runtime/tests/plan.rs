@@ -89,11 +89,12 @@ fn some_gpus() -> impl Strategy<Value = Vec<usize>> {
 }
 
 fn rdma_device(name: usize, switch: u8, link_layer: LinkLayer) -> RdmaDevice {
-    let ports = vec![Port { number: 1, active: true, link_layer, interface: None }];
+    let ports = vec![Port { number: 1, active: true, link_layer, rate: 100, interface: None }];
     RdmaDevice {
         name: name.to_string(),
         place: on_switch(0x80 + name, switch),
         mellanox: true,
+        is_virtual: false,
         ports,
         node: None,
     }

@@ -1,18 +1,20 @@
-//! Address leases, kept by the CNI `host-local` plugin.
+//! Address leases, kept by a CNI IPAM plugin.
+
+use std::net::IpAddr;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use ipnet::Ipv4Net;
+use anyhow::{Context, Result, bail, ensure};
+use gpushim_config::Addresses;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Attachment;
 use crate::subprocess;
 
-pub const HOST_LOCAL: &str = "host-local";
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// One call's inputs. CNI wants the same ones to release a lease as to take it, so they are stored.
@@ -22,16 +24,27 @@ pub struct Lease {
     network: Value,
     holder: String,
     interface: String,
+    args: String,
 }
 
 #[derive(Deserialize)]
-struct Granted {
-    ips: Vec<GrantedAddress>,
+pub struct Granted {
+    #[serde(default)]
+    pub ips: Vec<Address>,
+    #[serde(default)]
+    pub routes: Vec<Route>,
 }
 
 #[derive(Deserialize)]
-struct GrantedAddress {
-    address: Ipv4Net,
+pub struct Address {
+    pub address: IpNet,
+    pub gateway: Option<IpAddr>,
+}
+
+#[derive(Deserialize)]
+pub struct Route {
+    pub dst: IpNet,
+    pub gw: Option<IpAddr>,
 }
 
 #[derive(Deserialize)]
@@ -41,29 +54,27 @@ struct Refused {
 
 impl Lease {
     pub fn new(attachment: &Attachment, holder: String, data_dir: &Path) -> Self {
-        let subnet = attachment.pool.subnet;
-        let (first, last) = attachment.pool.range();
-        let network = json!({
-            "cniVersion": "0.4.0",
-            // The plugin keeps leases by this name, so interfaces that share a subnet share them.
-            "name": format!("gpushim-{}", subnet.network()),
-            "ipam": {
-                "type": HOST_LOCAL,
-                "dataDir": data_dir.to_string_lossy(),
-                "ranges": [[{ "subnet": subnet, "rangeStart": first, "rangeEnd": last }]],
-            },
-        });
+        let mut ipam = attachment.ipam.clone();
+        // Its default folder outlives a crash of the node, and nothing would free the leases in it.
+        if ipam["type"] == Addresses::HOST_LOCAL && ipam["dataDir"].is_null() {
+            ipam["dataDir"] = data_dir.to_string_lossy().into();
+        }
+        // Plugins keep leases by the name, so with one name interfaces can share a range.
+        let network = json!({ "cniVersion": "0.4.0", "name": "gpushim", "ipam": ipam });
         Self {
             plugin: attachment.plugin.clone(),
             network,
             holder,
             interface: attachment.name.clone(),
+            args: attachment.args.clone(),
         }
     }
 
-    pub fn take(&self, namespace: &Path) -> Result<Ipv4Net> {
-        let granted: Granted = serde_json::from_slice(&self.call("ADD", namespace)?)?;
-        Ok(granted.ips.first().context("the plugin gave no address")?.address)
+    pub fn take(&self, namespace: &Path) -> Result<Granted> {
+        let granted: Granted = serde_json::from_slice(&self.call("ADD", namespace)?)
+            .with_context(|| format!("{} gave no CNI result", self.plugin.display()))?;
+        ensure!(!granted.ips.is_empty(), "{} gave no address", self.plugin.display());
+        Ok(granted)
     }
 
     /// Succeeds also where the lease was never taken.
@@ -76,6 +87,8 @@ impl Lease {
         command
             .env_clear()
             .current_dir("/")
+            .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+            .env("CNI_ARGS", &self.args)
             .env("CNI_COMMAND", verb)
             .env("CNI_CONTAINERID", &self.holder)
             .env("CNI_IFNAME", &self.interface)

@@ -1,24 +1,22 @@
 //! The links that we have attached on this node, and their leases.
 //!
-//! A link belongs to its network namespace, not to a container. An entry is written before its
-//! lease is taken and removed after it is freed, so whatever a killed hook leaves can be reclaimed.
+//! A link belongs to its network namespace, not to a container. An entry is written before its link
+//! is made and removed after its lease is freed, so whatever a killed hook leaves can be reclaimed.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use gpushim_cdi::files::{self, Access};
-use ipnet::Ipv4Net;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::net::if_::if_nametoindex;
 use serde::{Deserialize, Serialize};
 
 use super::ipam::Lease;
 use super::netlink::Netlink;
-use super::{Attachment, mac_of_address, within};
-use crate::node::names_in;
+use super::{Attachment, child_index, link, within};
+use crate::node::{attribute, names_in};
 use crate::state;
 
 const FORMAT: u32 = 1;
@@ -27,11 +25,22 @@ const FORMAT: u32 = 1;
 #[serde(rename_all = "camelCase")]
 struct Entry {
     format: u32,
+    stage: Stage,
     namespace_id: i32,
-    /// The container that made the namespace, if one did.
+    index: u32,
+    /// The container that made the namespace, if we know of one.
     owner: Option<String>,
     lease: Lease,
-    address: Option<Ipv4Net>,
+}
+
+#[derive(PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+enum Stage {
+    /// Whoever finds this under the lock knows that its writer died.
+    Attaching,
+    Attached,
+    /// Only the lease is left. The namespace's ID may be another's by now.
+    Unlinked,
 }
 
 /// Holds the node's network lock for as long as it lives.
@@ -45,6 +54,8 @@ struct Target<'a> {
     path: &'a Path,
     file: File,
     netlink: Netlink,
+    /// Tells the namespace from every other, on any node and after any boot.
+    name: String,
     id: i32,
     owner: Option<&'a str>,
 }
@@ -54,6 +65,8 @@ impl Ledger {
         let dir = state_dir.join("net");
         state::create_dir(&dir.join("links"), 0o700)?;
         let lock = state::lock(&dir.join("lock"), Duration::from_secs(60))?;
+        // A plugin holds it too: one that outlives us must finish before its lease is reclaimed.
+        fcntl(&lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
         Ok(Self { dir, host: Netlink::open()?, _lock: lock })
     }
 
@@ -64,20 +77,27 @@ impl Ledger {
         path: &Path,
         owner: Option<&str>,
     ) -> Result<()> {
-        // A lease that cannot be freed now is no reason to refuse another.
-        let _ = self.release(None);
         let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
         let netlink = within(&file, || Ok(Netlink::open()?))?;
         let cookie = netlink.namespace_cookie().context("gpushim needs Linux 5.14 or later")?;
-        let target = Target { path, id: self.host.namespace_id(&file)?, file, netlink, owner };
+        let name = format!(
+            "{}-{cookie}",
+            attribute("/proc/sys/kernel/random/boot_id").unwrap_or("netns".into())
+        );
+        let target =
+            Target { path, name, id: self.host.namespace_id(&file)?, file, netlink, owner };
 
+        // Only now: the ID may be that of a namespace that has just died, and whose entry would pass
+        // for ours once we had a link. A lease that cannot be freed is no reason to refuse another.
+        let _ = self.release(None);
         let mut added = Vec::new();
         for attachment in attachments {
-            let entry_path = self.dir.join(format!("links/{cookie}-{}", attachment.parent));
-            if !entry_path.exists() {
-                added.push(entry_path.clone());
+            let path = self.dir.join(format!("links/{cookie}-{}", attachment.parent));
+            if read(&path).is_ok_and(|entry| entry.stage == Stage::Attached) {
+                continue;
             }
-            if let Err(error) = self.attach_one(attachment, &target, cookie, &entry_path) {
+            added.push(path.clone());
+            if let Err(error) = self.attach_one(attachment, &target, &path) {
                 for path in &added {
                     let _ = self.settle(path, |_| true);
                 }
@@ -97,77 +117,51 @@ impl Ledger {
         results.into_iter().collect()
     }
 
-    fn attach_one(
-        &self,
-        attachment: &Attachment,
-        target: &Target,
-        cookie: u64,
-        path: &Path,
-    ) -> Result<()> {
-        let address = match read(path).ok().and_then(|entry| entry.address) {
-            Some(address) => address,
-            None => {
-                let lease =
-                    Lease::new(attachment, format!("netns-{cookie}"), &self.dir.join("leases"));
-                let owner = target.owner.map(String::from);
-                let mut entry =
-                    Entry { format: FORMAT, namespace_id: target.id, owner, lease, address: None };
-                write(path, &entry)?;
-                let address = entry.lease.take(target.path).with_context(|| {
-                    format!(
-                        "no address from {} (if it is full, use a larger subnet)",
-                        attachment.pool.slice
-                    )
-                })?;
-                entry.address = Some(address);
-                write(path, &entry)?;
-                self.add_link(attachment, address, &target.file)?;
-                address
-            }
-        };
-        let index = self.host.find_link(target.id, mac_of_address(address.addr()))?;
-        Ok(target.netlink.set_address(index.context("its link has gone")?, address)?)
-    }
-
-    fn add_link(&self, attachment: &Attachment, address: Ipv4Net, namespace: &File) -> Result<()> {
+    fn attach_one(&self, attachment: &Attachment, target: &Target, path: &Path) -> Result<()> {
+        let Attachment { name, mode, .. } = attachment;
         let parent = if_nametoindex(attachment.parent.as_str())?;
-        let mac = mac_of_address(address.addr());
-        let deadline = Instant::now() + Duration::from_secs(10);
-        loop {
-            match self.host.add_macvlan(parent, &attachment.name, mac, namespace) {
-                // The address's last holder is dead, and the kernel has yet to remove its link.
-                Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
-                    thread::sleep(Duration::from_millis(10));
-                }
-                added => {
-                    return added.with_context(|| {
-                        format!("cannot make the macvlan link {}", attachment.name)
-                    });
-                }
-            }
-        }
+        let index = child_index(parent);
+        let mut entry = Entry {
+            format: FORMAT,
+            stage: Stage::Attaching,
+            namespace_id: target.id,
+            index,
+            owner: target.owner.map(String::from),
+            lease: Lease::new(attachment, target.name.clone(), &self.dir.join("leases")),
+        };
+        write(path, &entry)?;
+        self.host.add_child(parent, index, name, *mode, &target.file).with_context(|| {
+            let mode = mode.name();
+            format!("cannot make the link {name} (it needs the {mode} module, and a parent that is in no bond or bridge and has no child of another mode)")
+        })?;
+        let granted = entry.lease.take(target.path);
+        let granted = granted
+            .context("no address (if the pool is full, give the [[network]] a larger one)")?;
+        link::configure(&target.netlink, index, attachment, &granted)?;
+        entry.stage = Stage::Attached;
+        write(path, &entry)
     }
 
-    /// Removes an entry, with its link and lease, if `ends` says so or its link is gone.
+    /// Removes an entry, with its link and lease, unless it is in use and `ends` lets it be.
     fn settle(&self, path: &Path, ends: impl Fn(&Entry) -> bool) -> Result<()> {
-        let entry = read(path)?;
-        let mac = entry.address.map(|address| mac_of_address(address.addr()));
-        if let Some(index) =
-            mac.map(|mac| self.host.find_link(entry.namespace_id, mac)).transpose()?.flatten()
-        {
-            if !ends(&entry) {
+        // No writer is at work, so what cannot be parsed is a killed one's draft.
+        let Ok(mut entry) = read(path) else { return Ok(fs::remove_file(path)?) };
+        if entry.stage != Stage::Unlinked && self.host.has_link(entry.namespace_id, entry.index)? {
+            if entry.stage == Stage::Attached && !ends(&entry) {
                 return Ok(());
             }
-            self.host.delete_link(entry.namespace_id, index)?;
+            self.host.delete_link(entry.namespace_id, entry.index)?;
         }
-        entry.lease.free()?;
+        if let Err(error) = entry.lease.free() {
+            entry.stage = Stage::Unlinked;
+            return write(path, &entry).and(Err(error));
+        }
         Ok(fs::remove_file(path)?)
     }
 }
 
 fn read(path: &Path) -> Result<Entry> {
-    let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
-    read().with_context(|| format!("cannot read {}", path.display()))
+    Ok(serde_json::from_slice(&fs::read(path)?)?)
 }
 
 fn write(path: &Path, entry: &Entry) -> Result<()> {

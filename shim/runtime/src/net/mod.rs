@@ -2,15 +2,16 @@
 
 pub mod ipam;
 mod ledger;
+mod link;
 mod netlink;
 mod pool;
 
 use std::fs::File;
-use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
+use gpushim_config::LinkMode;
 use nix::sched::{CloneFlags, setns};
 use serde::{Deserialize, Serialize};
 
@@ -22,23 +23,18 @@ pub use self::pool::Pool;
 pub struct Attachment {
     pub parent: String,
     pub name: String,
-    pub pool: Pool,
+    pub mode: LinkMode,
+    /// The CNI IPAM plugin, and the `ipam` object to give it.
     pub plugin: PathBuf,
+    pub ipam: serde_json::Value,
+    /// `CNI_ARGS`, by which a cluster's IPAM knows a pod.
+    pub args: String,
 }
 
-/// Locally administered, then `g`.
-const MAC_PREFIX: [u8; 2] = [0x02, 0x67];
-
-/// A link's MAC address follows from its IP address. The kernel will not bring up two children with
-/// one MAC, so an address cannot be live twice even while a dead namespace is being torn down; and
-/// the neighbours' ARP entries stay right when a lease passes to the next container.
-fn mac_of_address(address: Ipv4Addr) -> [u8; 6] {
-    let [a, b, c, d] = address.octets();
-    [MAC_PREFIX[0], MAC_PREFIX[1], a, b, c, d]
-}
-
-pub fn address_of_mac(mac: [u8; 6]) -> Option<Ipv4Addr> {
-    <[u8; 4]>::try_from(mac.strip_prefix(&MAC_PREFIX)?).ok().map(Ipv4Addr::from)
+/// The index that our child of a host interface has in every namespace. A container can rename a
+/// link and change its addresses, but not this.
+pub fn child_index(parent_index: u32) -> u32 {
+    parent_index + 20_000
 }
 
 /// Runs `work` in a network namespace, on a thread of its own so that ours never changes.

@@ -3,10 +3,11 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Result, ensure};
+use gpushim_config::Addresses;
 use ipnet::Ipv4Net;
-use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pool {
     /// Addresses carry this prefix, so that containers on every node are on one link.
     pub subnet: Ipv4Net,
@@ -38,6 +39,13 @@ impl Pool {
         let host_part = (interface.addr() & interface.hostmask()).to_bits();
         let start = subnet.network().to_bits() | host_part << (32 - slice_len);
         Ok(Self { subnet, slice: Ipv4Net::new(start.into(), slice_len)? })
+    }
+
+    /// The `ipam` object with which `host-local` leases this slice.
+    pub fn ipam(&self) -> serde_json::Value {
+        let (first, last) = self.range();
+        let range = json!({ "subnet": self.subnet, "rangeStart": first, "rangeEnd": last });
+        json!({ "type": Addresses::HOST_LOCAL, "ranges": [[range]] })
     }
 
     /// The first and last address to lease.

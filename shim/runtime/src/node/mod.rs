@@ -6,6 +6,7 @@ pub mod network;
 pub mod nvidia;
 pub mod pci;
 pub mod rdma;
+mod topology;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -73,14 +74,17 @@ impl Inventory {
         }
         let rdma = request.rdma_or_default(config, vendor.is_some()).is_some();
         if rdma || request.vendor_rdma.is_some() {
-            inventory.fabric = Fabric::read(inventory.driver.as_ref());
+            inventory.fabric = Fabric::read(inventory.driver.as_ref(), config)?;
             inventory.memlock = if has_capability(Capability::CAP_SYS_RESOURCE) {
                 RLIM_INFINITY
             } else {
                 getrlimit(Resource::RLIMIT_MEMLOCK)?.1
             };
         }
-        if rdma || request.net.as_ref().is_some_and(|net| net.value != Net::None) {
+        if rdma
+            || inventory.fabric.exclusive
+            || request.net.as_ref().is_some_and(|net| net.value != Net::None)
+        {
             inventory.network = Network::read(container, config)?;
         }
         Ok(inventory)

@@ -13,14 +13,14 @@ use nix::net::if_::InterfaceFlags;
 
 use super::{has_capability, is_same_file};
 use crate::container::Container;
-use crate::net::{ipam, within};
+use crate::net::within;
 
 #[derive(Debug, Default)]
 pub struct Network {
     pub interfaces: Vec<Interface>,
     pub namespace: Namespace,
-    /// The CNI `host-local` plugin.
-    pub lease_plugin: Option<PathBuf>,
+    /// Those of the configuration's IPAM plugins that are installed.
+    pub plugins: Vec<PathBuf>,
     /// The caller may make child links of the host's interfaces.
     pub may_attach: bool,
 }
@@ -30,8 +30,8 @@ pub struct Interface {
     pub name: String,
     /// Switched on, and with a carrier.
     pub up: bool,
-    /// Only an Ethernet interface has one.
-    pub mac: Option<[u8; 6]>,
+    pub index: u32,
+    pub ethernet: bool,
     /// The primary address.
     pub address: Option<Ipv4Net>,
 }
@@ -49,11 +49,17 @@ pub enum Namespace {
 impl Network {
     pub fn read(container: &Container, config: &Config) -> Result<Self> {
         let may_attach = has_capability(Capability::CAP_NET_ADMIN);
-        let mut plugins = config.cni_dirs.iter().map(|dir| dir.join(ipam::HOST_LOCAL));
+        let installed = |listed: &gpushim_config::Network| {
+            config
+                .cni_dirs
+                .iter()
+                .map(|dir| dir.join(listed.addresses.plugin()))
+                .find(|path| path.is_file())
+        };
         Ok(Self {
             interfaces: interfaces()?,
             namespace: namespace(container, may_attach)?,
-            lease_plugin: plugins.find(|plugin| plugin.is_file()),
+            plugins: config.networks.iter().filter_map(installed).collect(),
             may_attach,
         })
     }
@@ -94,7 +100,8 @@ pub fn interfaces() -> Result<Vec<Interface>> {
         Some(Interface {
             name: entry.interface_name.clone(),
             up: entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_LOWER_UP),
-            mac: link.addr().filter(|_| link.hatype() == ARPHRD_ETHER),
+            index: link.ifindex().try_into().ok()?,
+            ethernet: link.hatype() == ARPHRD_ETHER,
             address: addresses.get(&entry.interface_name).copied(),
         })
     });

@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use anyhow::Result;
 use gpushim_cdi::DeviceNode;
+use gpushim_config::Config;
 use serde::Serialize;
 
 use super::gpu::Driver;
-use super::pci::Place;
+use super::pci::{Closeness, Place};
+use super::topology::Topology;
 use super::{attribute, can_open, live_node, names_in};
 
 #[derive(Debug, Default)]
@@ -21,6 +24,8 @@ pub struct Fabric {
     pub exclusive: bool,
     /// Where the node's GPUs are: all of them, so that a pairing is the same for every caller.
     pub gpu_places: Vec<Place>,
+    /// The topology file that the places come from, if they do not come from sysfs.
+    pub topology: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -28,16 +33,21 @@ pub struct RdmaDevice {
     pub name: String,
     pub place: Place,
     pub mellanox: bool,
+    /// A virtual function or sub-function of a card that this node has too.
+    pub is_virtual: bool,
     pub ports: Vec<Port>,
     /// Its `uverbs` node, if there is one that the caller can open.
     pub node: Option<DeviceNode>,
 }
 
 #[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Port {
     pub number: u32,
     pub active: bool,
     pub link_layer: LinkLayer,
+    /// In Gb/s.
+    pub rate: u32,
     pub interface: Option<String>,
 }
 
@@ -62,18 +72,45 @@ impl fmt::Display for LinkLayer {
 }
 
 impl RdmaDevice {
+    /// Those of its link layer.
     pub fn active_ports(&self) -> impl Iterator<Item = &Port> {
-        self.ports.iter().filter(|port| port.active)
+        let layer = self.link_layer();
+        self.ports.iter().filter(move |port| port.active && Some(port.link_layer) == layer)
     }
 
-    /// That of its first active port.
+    /// An older card can have a port of each kind, and is then taken for InfiniBand.
     pub fn link_layer(&self) -> Option<LinkLayer> {
-        self.active_ports().next().map(|port| port.link_layer)
+        self.ports.iter().filter(|port| port.active).map(|port| port.link_layer).max()
+    }
+
+    pub fn rate(&self) -> u32 {
+        self.active_ports().map(|port| port.rate).max().unwrap_or(0)
     }
 }
 
 impl Fabric {
-    pub fn read(driver: Option<&Driver>) -> Self {
+    pub fn read(driver: Option<&Driver>, config: &Config) -> Result<Self> {
+        let mut fabric = Self::from_sysfs(driver);
+        let nics: Vec<_> = fabric.devices.iter().map(|device| &device.place).collect();
+        let shares_switch =
+            |gpu: &Place| nics.iter().any(|nic| gpu.closeness(nic) > Closeness::HostBridge);
+        let topology = match &config.rdma.topology {
+            Some(file) => Some(Topology::read(file)?),
+            None if nics.is_empty() || fabric.gpu_places.is_empty() => None,
+            None if fabric.gpu_places.iter().any(shares_switch) => None,
+            None => Topology::find(&fabric.gpu_places, &nics),
+        };
+        if let Some(topology) = topology {
+            let nics = fabric.devices.iter_mut().map(|device| &mut device.place);
+            for place in fabric.gpu_places.iter_mut().chain(nics) {
+                *place = topology.place_of(place).unwrap_or(place).clone();
+            }
+            fabric.topology = Some(topology.file);
+        }
+        Ok(fabric)
+    }
+
+    fn from_sysfs(driver: Option<&Driver>) -> Self {
         // A uverbs number says nothing about the device's name or order.
         let verbs = Path::new("/sys/class/infiniband_verbs");
         let node_names: HashMap<String, String> = (names_in(verbs).into_iter())
@@ -88,13 +125,18 @@ impl Fabric {
                 // udev may have renamed it.
                 mellanox: name.starts_with("mlx")
                     || attribute(dir.join("device/vendor")).is_some_and(|id| id == "0x15b3"),
+                is_virtual: ["physfn", "sfnum"]
+                    .iter()
+                    .any(|mark| dir.join("device").join(mark).exists()),
                 ports: read_ports(&dir),
                 node: node_names.get(&name).and_then(|node| openable_node(node)),
                 name,
             }
         };
         let mut devices: Vec<_> = names_in(class).into_iter().map(read_device).collect();
-        devices.sort_by_key(|device| (device.place.address.is_none(), device.place.address));
+        devices.sort_by_key(|device| {
+            (device.place.address.is_none(), device.place.address, device.name.len())
+        });
 
         let slots = driver.into_iter().flat_map(|driver| &driver.slots);
         Self {
@@ -102,6 +144,7 @@ impl Fabric {
             connection_manager: openable_node("rdma_cm"),
             exclusive: attribute("/sys/module/ib_core/parameters/netns_mode").as_deref()
                 == Some("N"),
+            topology: None,
             gpu_places: slots.copied().map(Place::of_address).collect(),
         }
     }
@@ -124,6 +167,9 @@ fn read_ports(device: &Path) -> Vec<Port> {
                 Some("Ethernet") => LinkLayer::Ethernet,
                 _ => LinkLayer::Other,
             },
+            rate: attribute(port.join("rate"))
+                .and_then(|rate| rate.split([' ', '.']).next()?.parse().ok())
+                .unwrap_or(0),
             // The first GID belongs to the port's own interface, even where that is a bond.
             interface: attribute(port.join("gid_attrs/ndevs/0"))
                 .or_else(|| interface_of_port(device, number)),

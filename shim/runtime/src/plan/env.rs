@@ -1,9 +1,33 @@
 //! The variables that keep NCCL and UCX to what was chosen.
 
+use std::path::Path;
+
+use gpushim_cdi::Mount;
 use gpushim_config::{Net, words};
 
 use super::{Inputs, Plan, net, rdma};
 use crate::node::network::Namespace;
+
+/// NCCL would see the same flat bus that we would, and pair GPUs and devices by chance.
+pub(super) fn share_topology(plan: &mut Plan, inputs: &Inputs) {
+    const VARIABLE: &str = "NCCL_TOPO_FILE";
+    let (container, Some(file)) = (inputs.container, &inputs.inventory.fabric.topology) else {
+        return;
+    };
+    let private_dev = container.bundle.mount_at("/dev").is_some_and(|dev| dev.is_new_tmpfs());
+    match plan.env(VARIABLE, container) {
+        Some(named) if Path::new(named) == file => {
+            plan.mount(&Mount::bind(file, file, "ro"), container)
+        }
+        Some(_) => plan.note(VARIABLE, "left as it was set"),
+        None => {
+            let path = if private_dev { "/dev/gpushim-topology.xml".as_ref() } else { &**file };
+            plan.mount(&Mount::bind(file, path, "ro"), container);
+            let reason = format!("{} describes this machine's flat PCI bus", file.display());
+            plan.set_env(VARIABLE, &path.to_string_lossy(), &reason);
+        }
+    }
+}
 
 /// Sets a library's variable only where the library would choose wrongly, and never over the user's.
 pub(super) fn steer_libraries(

@@ -79,6 +79,9 @@ pub fn plan(inputs: &Inputs, allocation: &Allocation) -> Result<Plan> {
     rdma::add(&mut plan, inputs, &[rdma.as_slice(), &by_variable].concat());
     env::steer_libraries(&mut plan, inputs, &rdma, &interfaces);
     net::add(&mut plan, interfaces);
+    if !rdma.is_empty() {
+        env::share_topology(&mut plan, inputs);
+    }
 
     if inputs.request.mps.is_none() && (own.len() + peers.len() > 1 || !rdma.is_empty()) {
         grow_shm(&mut plan, inputs.container);

@@ -1,10 +1,12 @@
 //! The host interfaces that the container gets.
 
 use anyhow::{Context, Result, bail, ensure};
-use gpushim_config::{Net, words};
+use gpushim_config::{Addresses, Net, Network, words};
+
+use ipnet::Ipv4Net;
 
 use super::{Inputs, Plan, rdma};
-use crate::net::{Attachment, Pool, address_of_mac};
+use crate::net::{Attachment, Pool, child_index};
 use crate::node::network::{Interface, Namespace};
 use crate::node::rdma::LinkLayer;
 
@@ -93,14 +95,43 @@ fn attach(
     let (config, network, name) = (inputs.config, &inputs.inventory.network, &parent.name);
     const HOST_NETWORK: &str = "use the host's network";
     ensure!(
-        parent.mac.is_some(),
+        parent.ethernet,
         "{name} is not Ethernet, and IPoIB or any other kind cannot have a child link; {HOST_NETWORK}"
     );
     let file = config.path.display();
     let Some(listed) = config.network_for(name) else {
         bail!("{name} is not on offer; add it as a [[network]] in {file}, or {HOST_NETWORK}");
     };
-    let matching = network.interfaces.iter().map(|other| &other.name);
+    let ipam = match &listed.addresses {
+        Addresses::Subnet(subnet) => own_slice(inputs, parent, listed, *subnet)?.ipam(),
+        Addresses::Ipam { settings, .. } => settings.clone().into(),
+    };
+    ensure!(network.may_attach, "only root can attach {name}; {HOST_NETWORK}");
+    let wanted = listed.addresses.plugin();
+    let plugin = network.plugins.iter().find(|path| path.ends_with(wanted)).with_context(|| {
+        format!(
+            "the CNI plugin {wanted}, which leases addresses, is not in {}; install it there",
+            words::join(config.cni_dirs.iter().map(|dir| dir.display()), ", ")
+        )
+    })?;
+    Ok(Attachment {
+        name: child_name(parent, present, chosen),
+        parent: name.clone(),
+        mode: listed.mode,
+        plugin: plugin.clone(),
+        ipam,
+        args: String::new(),
+    })
+}
+
+fn own_slice(
+    inputs: &Inputs,
+    parent: &Interface,
+    listed: &Network,
+    subnet: Ipv4Net,
+) -> Result<Pool> {
+    let (name, file) = (&parent.name, inputs.config.path.display());
+    let matching = inputs.inventory.network.interfaces.iter().map(|other| &other.name);
     let matching: Vec<_> = matching.filter(|other| listed.interface.matches(other)).collect();
     ensure!(
         matching.len() == 1,
@@ -109,33 +140,13 @@ fn attach(
         words::join(matching, " and ")
     );
     let address = parent.address.with_context(|| {
-        format!(
-            "{name} has no IPv4 address to number its slice of {} by; give it one",
-            listed.subnet
-        )
+        format!("{name} has no IPv4 address to number its slice of {subnet} by; give it one")
     })?;
-    let pool =
-        Pool::for_node(listed.subnet, address).with_context(|| format!("{name} in {file}"))?;
-    ensure!(network.may_attach, "only root can attach {name}; {HOST_NETWORK}");
-    let plugin = network.lease_plugin.clone().with_context(|| {
-        format!(
-            "the CNI plugin host-local, which leases addresses, is not in {}; install the CNI plugins",
-            words::join(config.cni_dirs.iter().map(|dir| dir.display()), ", ")
-        )
-    })?;
-    Ok(Attachment {
-        name: child_name(name, &pool, present, chosen),
-        parent: name.clone(),
-        pool,
-        plugin,
-    })
+    Pool::for_node(subnet, address).with_context(|| format!("{name} in {file}"))
 }
 
-fn child_name(parent: &str, pool: &Pool, present: &[Interface], chosen: &[Chosen]) -> String {
-    let is_ours = |link: &&Interface| {
-        link.mac.and_then(address_of_mac).is_some_and(|a| pool.slice.contains(&a))
-    };
-    if let Some(attached) = present.iter().find(is_ours) {
+fn child_name(parent: &Interface, present: &[Interface], chosen: &[Chosen]) -> String {
+    if let Some(attached) = present.iter().find(|link| link.index == child_index(parent.index)) {
         return attached.name.clone();
     }
     let is_free = |name: &String| {
@@ -145,14 +156,17 @@ fn child_name(parent: &str, pool: &Pool, present: &[Interface], chosen: &[Chosen
             && !present.iter().any(|link| link.name == *name)
             && !chosen.iter().any(|c| c.name == *name)
     };
-    let mut names = std::iter::once(parent.to_owned()).chain((0..).map(|n: u32| format!("gs{n}")));
+    let mut names =
+        std::iter::once(parent.name.clone()).chain((0..).map(|n: u32| format!("gs{n}")));
     names.find(is_free).unwrap_or_default()
 }
 
 pub(super) fn add(plan: &mut Plan, interfaces: Vec<Chosen>) {
     for Chosen { name, attachment, reason } in interfaces {
         let how = attachment.as_ref().map_or("the host's own".into(), |attachment| {
-            format!("macvlan on {}, address from {}", attachment.parent, attachment.pool.slice)
+            let Attachment { mode, parent, ipam, .. } = attachment;
+            let source = ipam["ranges"][0][0]["rangeStart"].as_str().or(ipam["type"].as_str());
+            format!("{} on {parent}, address from {}", mode.name(), source.unwrap_or_default())
         });
         plan.note(format!("interface {name} ({how})"), reason);
         plan.interfaces.extend(attachment);

@@ -9,7 +9,8 @@ use crate::node::pci::{Closeness, Place};
 use crate::node::rdma::RdmaDevice;
 
 /// For each GPU, the nearest of `devices`. All are of one link layer, since ranks on different
-/// fabrics cannot reach each other: the one that is nearest to the GPUs, or else has more devices.
+/// fabrics cannot reach each other: the one that PCIe ties to the GPUs, else the one with a device
+/// for each, else InfiniBand. A NUMA node says nothing here, as a management NIC is in one too.
 ///
 /// The result depends on the node alone, never on who else is running.
 pub fn pair<'a>(
@@ -20,17 +21,21 @@ pub fn pair<'a>(
     let candidates = layers.into_iter().map(|layer| {
         let mut fabric = devices.to_vec();
         fabric.retain(|device| device.link_layer() == Some(layer));
+        // A card's virtual functions are there to be handed to others.
+        if fabric.iter().any(|device| !device.is_virtual) {
+            fabric.retain(|device| !device.is_virtual);
+        }
         let pairs = pair_off(gpus, &fabric);
         let at_least = |level| pairs.iter().filter(|(_, closeness)| *closeness >= level).count();
-        let nearness =
-            [Closeness::Switch(0), Closeness::HostBridge, Closeness::NumaNode].map(at_least);
-        ((nearness, fabric.len().min(gpus.len()), layer), pairs)
+        let nearness = [Closeness::Switch(0), Closeness::HostBridge].map(at_least);
+        ((nearness, fabric.len() >= gpus.len(), layer), pairs)
     });
     let pairs = candidates.max_by_key(|(rank, _)| *rank).into_iter().flat_map(|(_, pairs)| pairs);
     gpus.iter().zip(pairs).filter_map(|(gpu, pair)| Some((gpu.address?, pair))).collect()
 }
 
-/// Among equally near devices a GPU takes the least used, and then the first in PCI order.
+/// Among equally near devices a GPU takes the fastest, as a slower one is most often the storage
+/// fabric's; then the least used; and then the first in PCI order.
 fn pair_off<'a>(gpus: &[Place], devices: &[&'a RdmaDevice]) -> Vec<(&'a RdmaDevice, Closeness)> {
     let nearest = |gpu: &Place| devices.iter().map(|device| gpu.closeness(&device.place)).max();
     // A GPU with a device on its own switch chooses before one that only shares its NUMA node.
@@ -41,8 +46,9 @@ fn pair_off<'a>(gpus: &[Place], devices: &[&'a RdmaDevice]) -> Vec<(&'a RdmaDevi
     let mut pairs = vec![None; gpus.len()];
     for gpu in turns {
         let closeness = |device: usize| gpus[gpu].closeness(&devices[device].place);
-        let best =
-            (0..devices.len()).min_by_key(|device| (Reverse(closeness(*device)), users[*device]));
+        let best = (0..devices.len()).min_by_key(|device| {
+            (Reverse((closeness(*device), devices[*device].rate())), users[*device])
+        });
         if let Some(device) = best {
             users[device] += 1;
             pairs[gpu] = Some((devices[device], closeness(device)));

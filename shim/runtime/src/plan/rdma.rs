@@ -10,7 +10,7 @@ use super::pairing::pair;
 use super::{Inputs, Plan};
 use crate::allocation::GpuSet;
 use crate::node::network::Namespace;
-use crate::node::rdma::RdmaDevice;
+use crate::node::rdma::{LinkLayer, RdmaDevice};
 use crate::request::{Asked, VendorRdma};
 
 #[derive(Clone)]
@@ -69,6 +69,8 @@ pub(super) fn choose_by_variable<'a>(
     };
     if devices.is_empty() {
         plan.warn("no RDMA", format!("{asked}: this node has no such device to give"));
+    } else if let Err(error) = check_namespace_mode(inputs) {
+        plan.warn(asked.to_string(), error.to_string());
     }
     Ok(devices.into_iter().map(|device| Chosen { device, reason: asked.to_string() }).collect())
 }
@@ -84,11 +86,7 @@ fn select<'a>(
         !fabric.devices.is_empty(),
         "this node has no RDMA device; load its driver, or ask for \"auto\" to run with or without"
     );
-    ensure!(
-        !fabric.exclusive || matches!(inventory.network.namespace, Namespace::Host),
-        "the kernel keeps RDMA devices to one network namespace; use the host's, or run \
-         `rdma system set netns shared`"
-    );
+    check_namespace_mode(inputs)?;
     ensure!(
         *wanted != Rdma::Auto || !has_rdma_already(inputs),
         "the bundle has an RDMA device already"
@@ -123,6 +121,16 @@ fn select<'a>(
         }
     }
     Ok(chosen)
+}
+
+fn check_namespace_mode(inputs: &Inputs) -> Result<()> {
+    ensure!(
+        !inputs.inventory.fabric.exclusive
+            || matches!(inputs.inventory.network.namespace, Namespace::Host),
+        "the kernel keeps RDMA devices to one network namespace; use the host's, or run \
+         `rdma system set netns shared`"
+    );
+    Ok(())
 }
 
 fn by_name<'a>(inputs: &Inputs<'a>, name: &str) -> Result<&'a RdmaDevice> {
@@ -175,6 +183,8 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, chosen: &[Chosen]) {
     }
     match &inventory.fabric.connection_manager {
         Some(node) => plan.give(node, container),
+        // EFA has no connections to manage.
+        None if chosen.iter().all(|c| c.device.link_layer() == Some(LinkLayer::Other)) => {}
         None => plan.warn("no rdma_cm", "librdmacm will not work until rdma_ucm is loaded"),
     }
 

@@ -1,0 +1,74 @@
+//! A virtual machine with Debian's kernel, for what needs real RDMA: soft-RoCE, ipvlan, cgroup v2.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use crate::image;
+use crate::isolate::{on_node_as, test_name};
+use crate::machines::Model;
+use crate::node::{self, driver};
+use crate::shell::{Outcome, built, command, copy_program, on_path, run, write};
+
+const INSIDE: &str = "SIMNODE_VM";
+/// The small image, with rdma-core's tools, perftest and the verbs probe.
+pub const IMAGE: &str = "/opt/verbs-image";
+
+/// Runs the calling test in a VM of its own, whose files are those of a node without GPUs.
+pub fn in_vm<Test: FnOnce() -> Result<()>>(test: Test) {
+    if std::env::var_os(INSIDE).is_some() {
+        return test().unwrap_or_else(|error| panic!("{error:#}"));
+    }
+    let name = test_name::<Test>();
+    on_node_as(name, Model::Plain, || boot(name));
+}
+
+fn boot(test: &str) -> Result<()> {
+    node::add_packages("qemu")?;
+    node::add_packages("verbs")?;
+    build_image()?;
+    let program = std::env::current_exe()?;
+    let line = format!(
+        "{INSIDE}=1 PATH={} '{}' --exact {test} --nocapture",
+        node::PATH,
+        program.display()
+    );
+    write("/etc/vm-command", format!("{line}\n/bin/busybox poweroff -f\n"))?;
+
+    let files = node::tool("vm")?;
+    let mut qemu = command(
+        "timeout 600 qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 2G -nodefaults -display none \
+         -serial stdio -no-reboot \
+         -virtfs local,path=/,mount_tag=node,security_model=none,readonly=on,multidevs=remap",
+    );
+    qemu.arg("-kernel").arg(files.join("vmlinuz")).arg("-initrd").arg(files.join("initramfs"));
+    let console =
+        qemu.args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]).succeed()?;
+    let report = console.split("Call Trace").next().unwrap_or_default();
+ ensure!(console.contains("ok. 1 passed"), "in the VM:\n{report}");
+    print!("{}", console.split("test result").next().unwrap_or_default());
+    Ok(())
+}
+
+fn build_image() -> Result<()> {
+    let root = image::small()?;
+    for name in ["ibv_devices", "ibv_devinfo", "ibv_rc_pingpong", "rping", "ib_write_bw"] {
+        image::add_program(
+            &root,
+            &on_path(name).unwrap_or(name.into()),
+            &format!("usr/bin/{name}"),
+        )?;
+    }
+    image::add_program(&root, &built("verbs-probe")?, "usr/bin/verbs-probe")?;
+    let providers = driver::library_dir(Path::new("/")).join("libibverbs");
+    for provider in providers
+        .read_dir()?
+        .flatten()
+        .filter(|file| file.file_name().as_encoded_bytes().starts_with(b"librxe"))
+    {
+        copy_program(provider.path(), root.join(provider.path().strip_prefix("/")?))?;
+    }
+    write(root.join("etc/libibverbs.d/rxe.driver"), "driver rxe\n")?;
+    image::index_libraries(&root)?;
+    run(&format!("cp -aT {} {IMAGE}", root.display())).map(drop)
+}
