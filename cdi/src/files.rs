@@ -32,16 +32,22 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 pub struct Access {
     mode: u32,
     owner: Option<(u32, u32)>,
+    durable: bool,
 }
 
 impl Access {
-    pub const PRIVATE: Self = Self { mode: 0o600, owner: None };
-    pub const PUBLIC: Self = Self { mode: 0o644, owner: None };
+    pub const PRIVATE: Self = Self { mode: 0o600, owner: None, durable: false };
+    pub const PUBLIC: Self = Self { mode: 0o644, owner: None, durable: false };
+
+    /// With this mode, and on the disk before it takes its name: for a file that outlives a crash.
+    pub fn durable(self, mode: u32) -> Self {
+        Self { mode, durable: true, ..self }
+    }
 
     pub fn same_as(path: &Path) -> io::Result<Self> {
         let metadata = path.metadata()?;
         let owner = Some((metadata.uid(), metadata.gid()));
-        Ok(Self { mode: metadata.mode() & 0o777, owner })
+        Ok(Self { mode: metadata.mode() & 0o777, owner, durable: false })
     }
 }
 
@@ -70,6 +76,9 @@ pub fn replace_in(dir: impl AsFd, name: &OsStr, bytes: &[u8], access: Access) ->
             let _ = fchown(&file, Some(uid), Some(gid));
         }
         file.set_permissions(Permissions::from_mode(access.mode))?;
+        if access.durable {
+            file.sync_all()?;
+        }
         Ok(renameat(&dir, &*draft, &dir, name)?)
     };
     publish().inspect_err(|_| {

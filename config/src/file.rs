@@ -61,7 +61,7 @@ pub struct RdmaOffer {
 #[serde(default, deny_unknown_fields)]
 pub struct Kubernetes {
     pub kubelet_dir: PathBuf,
-    pub system_namespaces: Vec<String>,
+    pub system_namespaces: Vec<Glob>,
     #[serde(rename = "grant")]
     pub grants: Vec<Grant>,
 }
@@ -93,7 +93,7 @@ impl Default for Config {
 
 impl Default for RdmaOffer {
     fn default() -> Self {
-        Self { devices: vec![Glob::any()], topology: None }
+        Self { devices: vec![Glob::new("*")], topology: None }
     }
 }
 
@@ -107,9 +107,19 @@ impl Default for Kubernetes {
     fn default() -> Self {
         Self {
             kubelet_dir: "/var/lib/kubelet".into(),
-            system_namespaces: vec!["kube-system".into(), "nvidia-device-plugin".into()],
+            system_namespaces: ["kube-system", "nvidia-device-plugin"].map(Glob::new).into(),
             grants: Vec::new(),
         }
+    }
+}
+
+impl Kubernetes {
+    pub fn grants_of(&self, namespace: &str) -> Vec<Permission> {
+        let includes =
+            |globs: &[Glob]| globs.iter().any(|glob| glob.matches_ignoring_case(namespace));
+        let granted = self.grants.iter().filter(|grant| includes(&grant.namespaces));
+        let system = includes(&self.system_namespaces).then_some(Permission::Gpus);
+        granted.flat_map(|grant| grant.allow.iter().copied()).chain(system).collect()
     }
 }
 

@@ -9,8 +9,8 @@ use wildmatch::WildMatch;
 pub struct Glob(String);
 
 impl Glob {
-    pub(crate) fn any() -> Self {
-        Self("*".into())
+    pub fn new(pattern: &str) -> Self {
+        Self(pattern.trim().to_owned())
     }
 
     pub fn matches(&self, name: &str) -> bool {
@@ -26,7 +26,7 @@ impl FromStr for Glob {
     type Err = Infallible;
 
     fn from_str(text: &str) -> Result<Self, Infallible> {
-        Ok(Self(text.trim().to_owned()))
+        Ok(Self::new(text))
     }
 }
 

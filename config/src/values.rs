@@ -139,18 +139,26 @@ pub enum Permission {
     Cdi,
 }
 
+impl Permission {
+    pub const ALL: [Self; 6] =
+        [Self::Gpus, Self::Peers, Self::Rdma, Self::Net, Self::Mps, Self::Cdi];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gpus => "gpus",
+            Self::Peers => "peers",
+            Self::Rdma => "rdma",
+            Self::Net => "net",
+            Self::Mps => "mps",
+            Self::Cdi => "cdi",
+        }
+    }
+}
+
 impl FromStr for Permission {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let keywords = [
-            ("gpus", Self::Gpus),
-            ("peers", Self::Peers),
-            ("rdma", Self::Rdma),
-            ("net", Self::Net),
-            ("mps", Self::Mps),
-            ("cdi", Self::Cdi),
-        ];
-        keyword(text, &keywords)
+        keyword(text, &Self::ALL.map(|permission| (permission.name(), permission)))
     }
 }

@@ -121,3 +121,11 @@ verbs_cargo() {
   need_packages cmake libclang-dev libibverbs-dev libnl-3-dev libnl-route-3-dev make pkg-config
   CARGO_TARGET_DIR=$target cargo "$1" --manifest-path integration/verbs/Cargo.toml "${@:2}"
 }
+
+# Debian has no kubelet.
+need_kubernetes() {
+  [ -e "$tools/kubernetes/bin/kubelet" ] && return
+  command -v micromamba >/dev/null || { echo "install micromamba, to get Kubernetes" >&2; return 1; }
+  micromamba create -q -y -p "$tools/kubernetes" -c conda-forge \
+    etcd kubernetes-helm kubernetes-{client,node,server}=1.34
+}

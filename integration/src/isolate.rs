@@ -119,6 +119,9 @@ fn init(model: Model, cgroups: &[Cgroup], command: &mut Command) -> Result<i32> 
         command.env_remove(name);
     }
     command.env(INSIDE, model.name()).env("PATH", node::PATH);
+    if let Some(enroot) = shell::on_path("enroot") {
+        node::add_enroot(&enroot)?;
+    }
     let child = command.spawn().with_context(|| format!("cannot run {command:?}"))?;
     reap_until(Pid::from_raw(child.id().try_into()?))
 }

@@ -4,13 +4,17 @@
 //! real paths. Everything else in it is real, and the product cannot tell the difference.
 
 pub mod bundle;
+pub mod containerd;
 pub mod docker;
+pub mod enroot;
 pub mod image;
 pub mod isolate;
+pub mod kubernetes;
 pub mod machines;
 pub mod node;
 pub mod podman;
 pub mod report;
 pub mod shell;
+pub mod slurm;
 pub mod user;
 pub mod vm;

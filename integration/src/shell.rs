@@ -19,9 +19,9 @@ pub fn built(name: &str) -> Result<PathBuf> {
     let program = std::env::current_exe()?;
     let found = program.ancestors().skip(1).take(2).map(|dir| dir.join(name));
     let mut found = found.filter(|path| !path.parent().is_some_and(|dir| dir.ends_with("deps")));
-    found
-        .find(|path| path.exists())
-        .with_context(|| format!("{name} is not built; run `cargo build --workspace`, or integration/test.sh"))
+    found.find(|path| path.exists()).with_context(|| {
+        format!("{name} is not built; run `cargo build --workspace`, or integration/test.sh")
+    })
 }
 
 /// A new, empty folder in `SCRATCH`, with a name that no other on the node has.

@@ -45,7 +45,7 @@ fn boot(test: &str) -> Result<()> {
     let console =
         qemu.args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]).succeed()?;
     let report = console.split("Call Trace").next().unwrap_or_default();
- ensure!(console.contains("ok. 1 passed"), "in the VM:\n{report}");
+    ensure!(console.contains("ok. 1 passed"), "in the VM:\n{report}");
     print!("{}", console.split("test result").next().unwrap_or_default());
     Ok(())
 }

@@ -107,12 +107,30 @@ fn basic_devices() -> Result<()> {
     }
     mount("devpts", "/dev/pts", "newinstance,ptmxmode=666")?;
     mount("tmpfs", "/dev/shm", "")?;
+    mount("mqueue", "/dev/mqueue", "")?;
+    write("/dev/log", "")?;
     link("pts/ptmx", "/dev/ptmx")?;
     link("/proc/self/fd", "/dev/fd")?;
     for (fd, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
         link(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
     }
     Ok(())
+}
+
+/// Puts the machine's enroot on the node, with a copy of its configuration in `/etc/enroot`.
+pub(crate) fn add_enroot(program: &Path) -> Result<()> {
+    let prefixes = program.ancestors().skip(2).map(|prefix| prefix.join("etc/enroot"));
+    if let Some(own) =
+        prefixes.into_iter().find(|dir| dir.exists()).filter(|dir| dir != Path::new("/etc/enroot"))
+    {
+        command("cp -aT").arg(own).arg("/etc/enroot").succeed()?;
+    }
+    let dir = program.parent().context("no folder")?.display();
+    let script = format!(
+        "#!/bin/sh\nPATH=$PATH:'{dir}' ENROOT_SYSCONF_PATH=/etc/enroot exec '{}' \"$@\"\n",
+        program.display()
+    );
+    crate::shell::write_program("/usr/local/sbin/enroot", script)
 }
 
 /// The product, and whatever the set-up scripts have unpacked into `target/tools`.

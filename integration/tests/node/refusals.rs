@@ -47,31 +47,6 @@ fn a_node_without_the_hardware_says_so() {
 }
 
 #[test]
-fn a_pods_request_is_refused_and_a_pod_without_one_runs() {
-    on_node(Pairs4, || {
-        for key in ["io.kubernetes.cri.container-type", "io.kubernetes.pod.uid"] {
-            let pod = asking("")?;
-            assert_eq!(pod.annotate(key, "container")?.probe()?.open, [""; 0]);
-            assert_refused(pod.env("NVIDIA_VISIBLE_DEVICES=all")?, "Kubernetes pods")?;
-        }
-        let nameless = asking("gpus=0")?;
-        assert_refused(
-            nameless.edit(|config| config["linux"]["cgroupsPath"] = "/kubepods/a/b".into())?,
-            "Kubernetes pods",
-        )?;
-        let podmans = asking("gpus=0")?;
-        assert_eq!(
-            podmans
-                .annotate("io.kubernetes.cri-o.ContainerType", "container")?
-                .probe()?
-                .gpu_minors(),
-            [1]
-        );
-        Ok(())
-    });
-}
-
-#[test]
 fn a_bad_bundle_gives_one_line() {
     on_node(Pairs4, || {
         let bundle = asking("gpus=0")?;

@@ -9,6 +9,7 @@ pub use gpushim_integration::machines::Model::{self, *};
 pub use gpushim_integration::node::driver;
 pub use gpushim_integration::report::Report;
 pub use gpushim_integration::shell::*;
+pub use gpushim_integration::user::User;
 pub use gpushim_integration::{image, node};
 pub use serde_json::{Value, json};
 

@@ -4,11 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use gpushim::allocation::numbering::Numbering;
+use gpushim::allocation::{Allocation, Holder};
+use gpushim::container::Container;
+use gpushim::node::Inventory;
 use gpushim::node::gpu::{Gpu, Vendor};
 use gpushim::node::network::interfaces;
 use gpushim::node::rdma::{Fabric, Port};
 use gpushim::plan::pairing::pair;
-use gpushim::plan::rdma_obstacle;
+use gpushim::plan::{rdma_obstacle, usable_rdma};
 use gpushim_cdi::Registry;
 use gpushim_config::{Addresses, Config, PciAddress, words};
 use serde::Serialize;
@@ -45,6 +48,10 @@ struct GpuRow {
     /// Indices, whether joined by NVLink, NVSwitch or XGMI.
     nvlink: Vec<String>,
     nearest_rdma: Option<String>,
+    /// Inside a job that holds the GPU: its index in `gpushim/gpus`.
+    allocated_as: Option<String>,
+    /// Inside a job: whether it can be a peer.
+    in_reach: Option<bool>,
 }
 
 #[derive(Serialize)]
@@ -80,9 +87,11 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         Err(error) => (Default::default(), Some(error)),
     };
     let fabric = Fabric::read(driver.as_ref(), config)?;
+    let mut rows = gpu_rows(vendor, &gpus, &fabric, config);
+    mark_job(&mut rows, &Inventory { vendor, gpus, ..Inventory::default() })?;
     let mut listing = Listing {
         driver: driver.map(|driver| driver.version),
-        gpus: gpu_rows(vendor, &gpus, &fabric, config),
+        gpus: rows,
         rdma: rdma_rows(&fabric, config),
         interfaces: interface_rows(config)?,
         cdi: Vec::new(),
@@ -111,10 +120,22 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     failure.map_or(Ok(()), Err)
 }
 
+fn mark_job(rows: &mut [GpuRow], inventory: &Inventory) -> Result<()> {
+    let caller = Container::new(Default::default(), "/".as_ref())?;
+    let allocation = Allocation::of(&caller, None, inventory)?;
+    if allocation.holder == Holder::Job {
+        (0..)
+            .zip(&mut *rows)
+            .for_each(|(gpu, row)| row.in_reach = Some(allocation.reach.contains(&gpu)));
+        for (gpu, label) in Numbering::of(allocation.gpus, &inventory.gpus).labels() {
+            rows[gpu].allocated_as = Some(label);
+        }
+    }
+    Ok(())
+}
+
 fn gpu_rows(vendor: Vendor, gpus: &[Gpu], fabric: &Fabric, config: &Config) -> Vec<GpuRow> {
-    let usable: Vec<_> =
-        fabric.devices.iter().filter(|d| rdma_obstacle(d, config).is_none()).collect();
-    let pairs = pair(&fabric.gpu_places, &usable);
+    let pairs = pair(&fabric.gpu_places, &usable_rdma(fabric, config));
     let labels: Vec<_> = Numbering::of_node(gpus).labels().map(|(_, label)| label).collect();
     let row = |(index, Gpu { facts, node, .. }): (&String, &Gpu)| GpuRow {
         vendor,
@@ -127,6 +148,8 @@ fn gpu_rows(vendor: Vendor, gpus: &[Gpu], fabric: &Fabric, config: &Config) -> V
             .filter(|(_, other)| facts.is_linked_to(&other.facts))
             .map(|(label, _)| label.clone())
             .collect(),
+        allocated_as: None,
+        in_reach: None,
         nearest_rdma: pairs.get(&facts.card).map(|(device, _)| device.name.clone()),
     };
     labels.iter().zip(gpus).map(row).collect()
@@ -164,6 +187,7 @@ fn print(listing: Listing) -> Result<()> {
         value.map(|value| value.to_string()).filter(|text| !text.is_empty()).unwrap_or("-".into())
     }
     let title = listing.driver.map_or("GPUs".into(), |version| format!("GPUs (driver {version})"));
+    let job = if listing.gpus.iter().any(|gpu| gpu.in_reach.is_some()) { "THIS JOB" } else { "" };
     let gpus = listing.gpus.into_iter().map(|gpu| {
         let nvlink = or_dash(Some(output::ranges(&gpu.nvlink)));
         let node = gpu.node.display().to_string();
@@ -175,9 +199,19 @@ fn print(listing: Listing) -> Result<()> {
             node,
             nvlink,
             or_dash(gpu.nearest_rdma),
+            match (gpu.allocated_as, gpu.in_reach) {
+                (Some(index), _) => format!("allocated, as {index}"),
+                (None, Some(true)) => "in reach".into(),
+                (None, Some(false)) => "-".into(),
+                (None, None) => String::new(),
+            },
         ]
     });
-    output::table(&title, ["INDEX", "UUID", "PCI", "MODEL", "NODE", "LINKED TO", "RDMA"], gpus)?;
+    output::table(
+        &title,
+        ["INDEX", "UUID", "PCI", "MODEL", "NODE", "LINKED TO", "RDMA", job],
+        gpus,
+    )?;
 
     let rdma = listing.rdma.into_iter().map(|device| {
         let links = words::join(device.ports.iter().map(|port| port.link_layer), ",");

@@ -3,6 +3,8 @@
 mod discover;
 mod explain;
 mod generate;
+mod install;
+mod labels;
 mod list;
 mod output;
 
@@ -28,6 +30,12 @@ enum Command {
     Discover(list::Args),
     /// Write the GPUs and RDMA devices as CDI specs, for engines that read those themselves.
     Generate(generate::Args),
+    /// Add gpushim to an engine's configuration.
+    Install(install::Args),
+    /// Put back what install changed.
+    Uninstall(install::Common),
+    /// Print the node's Kubernetes labels.
+    Labels(labels::Args),
     /// Runs in a process of its own, so that a crash or a hang in NVML cannot take the caller along.
     #[command(name = cache::QUERY_COMMAND, hide = true)]
     Query { driver_root: PathBuf },
@@ -43,6 +51,9 @@ fn run(command: Command) -> Result<()> {
             list::run(&args, &config)
         }
         Command::Generate(args) => generate::run(&args, &Config::load()?),
+        Command::Install(args) => install::install(&args),
+        Command::Uninstall(args) => install::uninstall(&args),
+        Command::Labels(args) => labels::run(&args, &Config::load()?),
         Command::Query { driver_root } => output::json(&discover::run(&driver_root)?),
     }
 }

@@ -43,3 +43,9 @@ pub fn ranges(indices: &[String]) -> String {
     };
     indices.chunk_by(follows).map(run).collect::<Vec<_>>().join(",")
 }
+
+/// Lines from a file, which keep their tabs.
+pub fn text(text: &str) -> Result<()> {
+    let shown = |line: &str| line.split('\t').map(one_line).collect::<Vec<_>>().join("\t");
+    Ok(text.lines().try_for_each(|line| writeln!(io::stdout(), "{}", shown(line)))?)
+}

@@ -8,6 +8,7 @@ use gpushim_cdi::bundle::{Document, view};
 use oci_spec::runtime::{PosixRlimitBuilder, PosixRlimitType};
 use serde_json::value::{RawValue, to_raw_value};
 
+use crate::allocation::pod;
 use crate::container::Container;
 use crate::hook::{DRIVER_KEY, Hook, toolkit};
 use crate::plan::{DriverMount, Plan};
@@ -41,8 +42,10 @@ pub(crate) fn apply(
         hooks.push(Hook::Attach {
             records: records.clone(),
             interfaces: plan.interfaces.clone(),
-            owns_namespace: namespace
-                .is_some_and(|namespace| namespace.path.as_os_str().is_empty()),
+            owner: match namespace.filter(|namespace| namespace.path.as_os_str().is_empty()) {
+                Some(_) => Some(String::new()),
+                None => pod::sandbox_id(&container.bundle).map(String::from),
+            },
         });
     }
     hooks.push(Hook::Release { records: records.clone(), interfaces });

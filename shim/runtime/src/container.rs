@@ -24,6 +24,8 @@ pub struct Container {
     pub caller_env: Env,
     /// Its user and group IDs are not the host's.
     pub remapped: bool,
+    /// enroot starts it, with no OCI runtime, and `bundle` only describes it.
+    pub under_enroot: bool,
 }
 
 impl Container {
@@ -31,7 +33,7 @@ impl Container {
         let dir = std::path::absolute(bundle_dir)?;
         let root = dir.join(&bundle.root.path);
         let remapped = bundle.namespace("user").is_some() || in_user_namespace();
-        Ok(Self { bundle, dir, root, caller_env: caller_env(), remapped })
+        Ok(Self { bundle, dir, root, caller_env: caller_env(), remapped, under_enroot: false })
     }
 
     /// Reads the configuration at `path`. `None` is one that asks for nothing in a form that we
@@ -68,6 +70,24 @@ impl Container {
     /// The vendor of the GPUs that the engine has given the container, if it has given any.
     pub fn own_gpu_vendor(&self) -> Option<Vendor> {
         Vendor::of_nodes(self.given_devices().map(|node| (&node.path, node.major, node.minor)))
+    }
+
+    /// Under Pyxis every task of a step joins the container that was built for the first.
+    pub fn is_shared_by_tasks(&self) -> bool {
+        self.under_enroot && self.caller_env.get("PYXIS_VERSION").is_some()
+    }
+
+    /// The engine lets it open every device of the node.
+    pub fn is_privileged(&self) -> bool {
+        let for_everything = |rule: &&DeviceRule| {
+            ["", "a"].contains(&&*rule.kind) && rule.major.is_none_or(|n| n == -1)
+        };
+        let last = self.bundle.linux.resources.devices.iter().rfind(for_everything);
+        last.is_some_and(|rule| rule.allow && rule.access.contains('w'))
+    }
+
+    pub fn has_private_dev(&self) -> bool {
+        self.bundle.mount_at("/dev").is_some_and(|dev| dev.is_new_tmpfs())
     }
 
     /// What NVIDIA's toolkit calls privileged.

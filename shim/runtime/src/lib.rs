@@ -9,16 +9,17 @@ pub mod hook;
 pub mod net;
 pub mod node;
 pub mod plan;
-mod record;
+pub mod record;
 pub mod request;
 pub mod specs;
-mod state;
+pub mod state;
 mod subprocess;
 
 use anyhow::Result;
 use gpushim_config::Config;
 
 use crate::allocation::Allocation;
+use crate::allocation::pod::Pod;
 use crate::container::Container;
 use crate::node::Inventory;
 use crate::plan::{Inputs, Plan};
@@ -27,11 +28,24 @@ use crate::specs::SpecDevices;
 
 /// What `container` should be given, or `None` if it asks for nothing.
 pub fn resolve(container: &Container, config: &Config) -> Result<Option<Plan>> {
-    let Some(request) = Request::read(container, config)? else { return Ok(None) };
+    let Some(mut request) = Request::read(container, config)? else { return Ok(None) };
+    let pod = Pod::of(container, config)?;
+    if let Some(pod) = &pod {
+        request = pod.admit(request, container, config)?;
+    }
+    if !request.asks(container, config) {
+        return Ok(None);
+    }
     let specs = SpecDevices::load(&request.cdi, config)?;
     let inventory = Inventory::current(&request, &specs, container, config)?;
-    let allocation = Allocation::of(container, &inventory)?;
-    let inputs =
-        Inputs { container, config, request: &request, specs: &specs, inventory: &inventory };
+    let allocation = Allocation::of(container, pod.as_ref(), &inventory)?;
+    let inputs = Inputs {
+        container,
+        pod: pod.as_ref(),
+        config,
+        request: &request,
+        specs: &specs,
+        inventory: &inventory,
+    };
     plan::plan(&inputs, &allocation).map(Some)
 }

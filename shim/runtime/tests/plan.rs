@@ -60,8 +60,8 @@ fn planned(inventory: &Inventory, caller_env: &[String], env: &[String]) -> Resu
     let (config, specs) = (&Config::default(), &SpecDevices::default());
     let request = &Request::read(&container, config)?.context("no request")?;
     plan(
-        &Inputs { container: &container, config, request, specs, inventory },
-        &Allocation::of(&container, inventory)?,
+        &Inputs { container: &container, pod: None, config, request, specs, inventory },
+        &Allocation::of(&container, None, inventory)?,
     )
 }
 
@@ -93,6 +93,7 @@ fn rdma_device(name: usize, switch: u8, link_layer: LinkLayer) -> RdmaDevice {
     RdmaDevice {
         name: name.to_string(),
         place: on_switch(0x80 + name, switch),
+        open: true,
         mellanox: true,
         is_virtual: false,
         ports,

@@ -5,9 +5,13 @@ use gpushim_cdi::bundle::Env;
 use gpushim_config::words;
 
 use super::numbering::Numbering;
+use super::pod;
 use crate::container::Container;
-use crate::node::Inventory;
 use crate::node::gpu::Vendor;
+use crate::node::{Inventory, attribute};
+
+/// The second is where slurmd keeps a configuration that it fetches.
+const SLURM_FILES: [&str; 2] = ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"];
 
 pub struct Job<'a> {
     env: &'a Env,
@@ -19,7 +23,35 @@ impl<'a> Job<'a> {
         [&container.caller_env, &container.bundle.process.env]
             .into_iter()
             .find(|env| ["SLURM_JOB_ID", "FLUX_JOB_ID"].iter().any(|id| env.get(id).is_some()))
+            .filter(|_| !pod::is_pod(&container.bundle))
             .map(|env| Self { env })
+    }
+
+    /// How many GPUs Slurm has given the job or its step on this node.
+    pub fn count_on_node(&self) -> Option<usize> {
+        let listed = ["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"]
+            .map(|name| Some(words::split(self.env.get(name)?).ok()?.len()));
+        let counted = self.env.get("SLURM_GPUS_ON_NODE").and_then(|count| count.parse().ok());
+        listed.into_iter().chain([counted]).flatten().max()
+    }
+
+    /// Slurm sets no variable for a job without GPUs, and nor does it on a cluster that leaves GPUs
+    /// to whoever holds the node. Its configuration tells the two apart.
+    pub(super) fn was_given_none(&self, container: &Container) -> bool {
+        let schedules_gpus = || {
+            // Not the bundle's value: an image must not choose a file for root to read.
+            let files = container.caller_env.get("SLURM_CONF").into_iter().chain(SLURM_FILES);
+            let text =
+                files.into_iter().find_map(attribute).unwrap_or_default().to_ascii_lowercase();
+            let settings = text
+                .lines()
+                .filter_map(|line| line.split('#').next()?.trim().strip_prefix("grestypes"));
+            settings.flat_map(|list| list.split(['=', ',', ' '])).any(|kind| kind == "gpu")
+        };
+        self.env.get("SLURM_JOB_ID").is_some()
+            && self.visible(Vendor::Nvidia).is_none()
+            && self.count_on_node().unwrap_or(0) == 0
+            && schedules_gpus()
     }
 
     /// The variable that names its GPUs, and the value. A scheduler may set either, whatever the

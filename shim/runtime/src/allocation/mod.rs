@@ -1,6 +1,7 @@
 //! Who may have what. A request is a wish: these bound it.
 
 pub mod job;
+pub mod kubelet;
 pub mod numbering;
 pub mod pod;
 
@@ -11,6 +12,7 @@ use gpushim_config::{Gpus, words};
 
 use self::job::Job;
 use self::numbering::Numbering;
+use self::pod::Pod;
 use crate::container::Container;
 use crate::node::Inventory;
 
@@ -22,6 +24,7 @@ pub enum Holder {
     /// An engine or a user, with whatever GPUs it can open.
     Host,
     Job,
+    Pod,
 }
 
 #[derive(Clone, Debug)]
@@ -29,20 +32,26 @@ pub struct Allocation {
     pub holder: Holder,
     /// The GPUs that may be own GPUs.
     pub gpus: GpuSet,
+    /// Those of them that a scheduler gave. A grant widens `gpus`, and gives nothing unasked.
+    pub held: GpuSet,
     /// The GPUs that may be peers.
     pub reach: GpuSet,
 }
 
 impl Allocation {
-    pub fn of(container: &Container, inventory: &Inventory) -> Result<Self> {
+    pub fn of(container: &Container, pod: Option<&Pod>, inventory: &Inventory) -> Result<Self> {
+        if let Some(pod) = pod {
+            return Ok(pod.allocation(container, inventory));
+        }
         let reach: GpuSet = (0..inventory.gpus.len()).collect();
-        Ok(match Job::of(container) {
-            None => Self { holder: Holder::Host, gpus: reach.clone(), reach },
-            Some(job) => {
-                let gpus = job.gpus(inventory)?.into_iter().collect();
-                Self { holder: Holder::Job, gpus, reach }
-            }
-        })
+        let (holder, gpus) = match Job::of(container) {
+            None => (Holder::Host, reach.clone()),
+            Some(job) if job.was_given_none(container) => (Holder::Job, GpuSet::new()),
+            Some(job) => (Holder::Job, job.gpus(inventory)?.into_iter().collect()),
+        };
+        // With no GPU of its own, a job is given no way to anyone else's.
+        let reach = if gpus.is_empty() { GpuSet::new() } else { reach };
+        Ok(Self { holder, held: gpus.clone(), gpus, reach })
     }
 
     /// The GPUs that `wanted` names, with its indices counted within `numbering`.
@@ -68,6 +77,7 @@ impl Allocation {
         let holds = match self.holder {
             Holder::Host => "this caller can open",
             Holder::Job => "this job holds",
+            Holder::Pod => "by the kubelet's record, this container holds",
         };
         let held = numbering.labels().filter(|(gpu, _)| self.gpus.contains(gpu));
         let indices = words::join(held.map(|(_, label)| label), ",");

@@ -8,13 +8,13 @@ use anyhow::{Context, Error, Result, ensure};
 use gpushim_cdi::NodeType;
 use gpushim_cdi::bundle::Bundle;
 use gpushim_config::Config;
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::line::CommandLine;
 use super::runtime::Runtime;
 use crate::apply::apply;
 use crate::container::Container;
-use crate::plan::{Decision, Plan};
+use crate::plan::Plan;
 use crate::record::{Record, Records};
 use crate::request::Request;
 use crate::resolve;
@@ -68,9 +68,7 @@ pub fn prepare(
             link_for_systemd(&plan);
         }
     }
-    for Decision { subject, reason, warning } in &plan.decisions {
-        if *warning { warn!("{subject}: {reason}") } else { info!("{subject}: {reason}") }
-    }
+    plan.log();
     Ok(())
 }
 

@@ -66,6 +66,8 @@ const EXEC: Flags = Flags {
     switches: &["tty", "t", "detach", "d", "no-new-privs", "ignore-paused", "help", "h"],
 };
 
+const DELETE: Flags = Flags { with_value: &[], switches: &["force", "f", "help", "h"] };
+
 /// Only needed to tell a verb from the value of a flag that we do not know.
 const VERBS: &[&str] = &[
     "checkpoint",
@@ -105,9 +107,19 @@ pub struct CommandLine<'a> {
 #[derive(Debug, Default, PartialEq)]
 pub enum Verb<'a> {
     /// `create` or `run`.
-    Create { id: &'a str, bundle: &'a Path, config: PathBuf },
+    Create {
+        id: &'a str,
+        bundle: &'a Path,
+        config: PathBuf,
+    },
     /// `exec --process`. Without that flag the runtime reads the edited bundle itself.
-    Exec { id: &'a str, process: &'a Path },
+    Exec {
+        id: &'a str,
+        process: &'a Path,
+    },
+    Delete {
+        id: &'a str,
+    },
     #[default]
     Other,
 }
@@ -122,6 +134,7 @@ impl<'a> CommandLine<'a> {
         let verb = rest.split_first().and_then(|(verb, rest)| match verb.to_str()? {
             "create" | "run" => parse_create(rest),
             "exec" => parse_exec(rest),
+            "delete" => Some(Verb::Delete { id: Scan::of(rest, &DELETE, None).id(rest)? }),
             _ => None,
         });
         Self {

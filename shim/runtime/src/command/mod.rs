@@ -17,12 +17,18 @@ use self::line::{CommandLine, Verb};
 use self::log::Log;
 pub use self::log::one_line;
 use self::runtime::Runtime;
-use crate::hook::{self, Hook, toolkit};
+use crate::hook::{self, Hook, enroot, toolkit};
+use crate::net::Ledger;
+use crate::record::Records;
 
 /// Returns only from a hook, or on failure.
 pub fn main(args: &[OsString]) -> c_int {
     let hook = match args {
         [_, flag, argument] if flag == hook::FLAG => Some(Hook::run(argument.as_bytes())),
+        [_, flag] if flag == enroot::FLAG => {
+            Log::default().record_events();
+            Some(enroot::run())
+        }
         [name, ..] if toolkit::is_hook(name.as_ref()) => Some(toolkit::stand_in()),
         _ => None,
     };
@@ -49,7 +55,23 @@ fn run(line: &CommandLine, log: &Log) -> Result<Infallible> {
             create::prepare(&target, line, &runtime, &config, config_error)?;
         }
         Verb::Exec { id, process } => exec::prepare(id, process, line)?,
+        Verb::Delete { id } => drop(release_pods_links(id, line, &runtime)),
         Verb::Other => {}
     }
     runtime.exec(line)
+}
+
+/// A pod's sandbox is never edited, so it has no hook to release the links that its containers
+/// attached. What fails here is reclaimed at the next attach.
+fn release_pods_links(id: &str, line: &CommandLine, runtime: &Runtime) -> Result<()> {
+    let records = Records::under(line.root)?;
+    let owner = records.key(id);
+    // The runtime may yet refuse to delete a container that is running.
+    if !records.has(id)
+        && Ledger::has_links_of(&records.state_dir, &owner)
+        && runtime.has_stopped(id, line)
+    {
+        Ledger::open(&records.state_dir)?.release(Some(&owner))?;
+    }
+    Ok(())
 }

@@ -2,6 +2,7 @@
 //! bundle that that names, so it reads no configuration and depends on no environment.
 
 pub mod driver;
+pub mod enroot;
 pub mod image;
 pub mod loader_cache;
 pub mod toolkit;
@@ -40,10 +41,11 @@ pub(crate) enum Hook {
         root: PathBuf,
         config: PathBuf,
     },
+    /// `owner` is the ID of the container that made the namespace, and empty for this one.
     Attach {
         records: Records,
         interfaces: Vec<Attachment>,
-        owns_namespace: bool,
+        owner: Option<String>,
     },
     Release {
         records: Records,
@@ -111,10 +113,11 @@ impl Hook {
                     &mount.context("the bundle changed while it was being started")?,
                 )
             }
-            Self::Attach { records, interfaces, owns_namespace } => {
+            Self::Attach { records, interfaces, owner } => {
                 let State { id, pid, .. } = state?;
                 let namespace = format!("/proc/{}/ns/net", pid.context("the state has no pid")?);
-                let owner = owns_namespace.then(|| records.key(&id));
+                let owner =
+                    owner.map(|owner| records.key(if owner.is_empty() { &id } else { &owner }));
                 Ledger::open(&records.state_dir)?.attach(
                     &interfaces,
                     namespace.as_ref(),

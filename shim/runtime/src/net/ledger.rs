@@ -70,6 +70,15 @@ impl Ledger {
         Ok(Self { dir, host: Netlink::open()?, _lock: lock })
     }
 
+    /// Whether a link is attached in `owner`'s namespace. It takes no lock, as every delete asks.
+    pub fn has_links_of(state_dir: &Path, owner: &str) -> bool {
+        let links = state_dir.join("net/links");
+        let is_owners = |name: &String| {
+            read(&links.join(name)).is_ok_and(|entry| entry.owner.as_deref() == Some(owner))
+        };
+        names_in(&links).iter().any(is_owners)
+    }
+
     /// Gives the namespace at `path` those of `attachments` that it lacks: all of them, or none.
     pub fn attach(
         &self,

@@ -9,7 +9,7 @@ use gpushim_config::{Config, PciAddress};
 use serde::{Deserialize, Serialize};
 
 use super::nvidia::DriverFiles;
-use super::{amd, nvidia};
+use super::{amd, live_node, names_in, nvidia};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -63,6 +63,18 @@ impl Vendor {
             Self::Nvidia => major == 195 && minor < 254,
             Self::Amd => major == 226 && minor >= 128,
         }
+    }
+
+    /// The nodes of all its GPUs. A confined caller can learn nothing else of most of them.
+    pub fn every_node(self, config: &Config) -> Vec<DeviceNode> {
+        let dev = if self == Self::Nvidia { nvidia::Nodes::new(config).dir } else { "/dev".into() };
+        let within = |dir: &'static str| {
+            names_in(dev.join(dir)).into_iter().map(move |name| format!("{dir}/{name}"))
+        };
+        let gpus = names_in(&dev).into_iter().filter(|name| nvidia::is_gpu_name(name));
+        let names =
+            gpus.chain(within("nvidia-caps")).filter(|_| self == Self::Nvidia).chain(within("dri"));
+        names.filter_map(|name| live_node(&dev, &name).ok()).collect()
     }
 
     /// The GPUs that the caller can open, in PCI order, and the driver, if one is loaded.

@@ -35,6 +35,8 @@ pub struct Inventory {
     pub gpus: Vec<Gpu>,
     /// `None` where it is not loaded.
     pub driver: Option<Driver>,
+    /// Where the tasks of a step share the container: the nodes of every GPU, open to us or not.
+    pub every_node: Vec<DeviceNode>,
     /// What the node has for each of `Request::extras`.
     pub extras: Vec<ContainerEdits>,
     pub mps: Option<mps::Daemon>,
@@ -59,6 +61,9 @@ impl Inventory {
         if let Some(vendor) = vendor {
             inventory.vendor = vendor;
             (inventory.gpus, inventory.driver) = vendor.read(config)?;
+            if container.is_shared_by_tasks() {
+                inventory.every_node = vendor.every_node(config);
+            }
             inventory.root_is_read_only = access(&container.root, AccessFlags::W_OK)
                 .is_err_and(|error| error != nix::Error::ENOENT);
         }
@@ -75,6 +80,12 @@ impl Inventory {
         let rdma = request.rdma_or_default(config, vendor.is_some()).is_some();
         if rdma || request.vendor_rdma.is_some() {
             inventory.fabric = Fabric::read(inventory.driver.as_ref(), config)?;
+            // What the first task cannot open, another may.
+            inventory
+                .fabric
+                .devices
+                .iter_mut()
+                .for_each(|device| device.open |= container.is_shared_by_tasks());
             inventory.memlock = if has_capability(Capability::CAP_SYS_RESOURCE) {
                 RLIM_INFINITY
             } else {
@@ -94,7 +105,7 @@ impl Inventory {
 /// Whose GPUs the container is to have, if anyone's.
 fn vendor_needed(request: &Request, specs: &SpecDevices, container: &Container) -> Option<Vendor> {
     let unnamed =
-        request.job_gpus || request.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None);
+        request.held_gpus || request.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None);
     (request.vendor.or(specs.vendor).or_else(|| container.own_gpu_vendor()))
         .or_else(|| unnamed.then(Vendor::of_node))
 }

@@ -36,8 +36,9 @@ pub struct RdmaDevice {
     /// A virtual function or sub-function of a card that this node has too.
     pub is_virtual: bool,
     pub ports: Vec<Port>,
-    /// Its `uverbs` node, if there is one that the caller can open.
+    /// Its `uverbs` node, and whether the caller can open that.
     pub node: Option<DeviceNode>,
+    pub open: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -120,7 +121,9 @@ impl Fabric {
         let class = Path::new("/sys/class/infiniband");
         let read_device = |name: String| {
             let dir = class.join(&name);
+            let node = node_names.get(&name).and_then(|node| verbs_node(node));
             RdmaDevice {
+                open: node.as_ref().is_some_and(|node| can_open(&node.path)),
                 place: Place::of_device(&dir.join("device")),
                 // udev may have renamed it.
                 mellanox: name.starts_with("mlx")
@@ -129,7 +132,7 @@ impl Fabric {
                     .iter()
                     .any(|mark| dir.join("device").join(mark).exists()),
                 ports: read_ports(&dir),
-                node: node_names.get(&name).and_then(|node| openable_node(node)),
+                node,
                 name,
             }
         };
@@ -141,7 +144,7 @@ impl Fabric {
         let slots = driver.into_iter().flat_map(|driver| &driver.slots);
         Self {
             devices,
-            connection_manager: openable_node("rdma_cm"),
+            connection_manager: verbs_node("rdma_cm").filter(|node| can_open(&node.path)),
             exclusive: attribute("/sys/module/ib_core/parameters/netns_mode").as_deref()
                 == Some("N"),
             topology: None,
@@ -150,9 +153,8 @@ impl Fabric {
     }
 }
 
-fn openable_node(name: &str) -> Option<DeviceNode> {
-    let node = live_node(Path::new("/dev"), &format!("infiniband/{name}")).ok();
-    node.filter(|node| can_open(node.on_host()))
+fn verbs_node(name: &str) -> Option<DeviceNode> {
+    live_node(Path::new("/dev"), &format!("infiniband/{name}")).ok()
 }
 
 fn read_ports(device: &Path) -> Vec<Port> {

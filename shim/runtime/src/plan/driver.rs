@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use gpushim_cdi::{HookStage, Mount};
-use gpushim_config::Gpus;
+use anyhow::Result;
+use gpushim_cdi::Mount;
 use serde::{Deserialize, Serialize};
 
 use super::{Inputs, Plan, gpus};
 use crate::allocation::GpuSet;
+use crate::container::Container;
 use crate::hook::toolkit;
 use crate::node::gpu::{Driver, Gpu, Vendor};
 use crate::node::nvidia::{Content, DriverFiles};
@@ -77,25 +77,16 @@ impl DriverMount {
     }
 }
 
-pub(super) fn add(plan: &mut Plan, inputs: &Inputs, own: &GpuSet) -> Result<()> {
-    let Inputs { container, request, inventory, .. } = *inputs;
-    if container
-        .bundle
-        .hooks
-        .at(HookStage::Prestart)
-        .iter()
-        .any(|hook| toolkit::is_hook(&hook.path))
-    {
+pub(super) fn drop_toolkit_hook(plan: &mut Plan, container: &Container) {
+    if container.bundle.hooks.prestart.iter().any(|hook| toolkit::is_hook(&hook.path)) {
         plan.drops_toolkit_hook = true;
         plan.note("NVIDIA's prestart hook", "dropped, as gpushim does its work");
     }
-    let driver = match &request.vendor_gpus {
-        Some(asked) if asked.value == Gpus::None => {
-            gpus::driver(inventory).with_context(|| asked.to_string())?
-        }
-        _ if own.is_empty() => return Ok(()),
-        _ => gpus::driver(inventory)?,
-    };
+}
+
+pub(super) fn add(plan: &mut Plan, inputs: &Inputs, own: &GpuSet) -> Result<()> {
+    let Inputs { container, request, inventory, .. } = *inputs;
+    let driver = gpus::driver(inventory)?;
     driver.control_nodes.iter().for_each(|node| plan.give(node, container));
     if inventory.vendor == Vendor::Amd {
         return Ok(());
@@ -128,8 +119,10 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, own: &GpuSet) -> Result<()> 
 
 fn add_files(plan: &mut Plan, inputs: &Inputs, driver: &Driver, own: &[&Gpu]) {
     let (container, bundle) = (inputs.container, &inputs.container.bundle);
-    let mut mount = DriverMount::new(driver, own.iter().copied());
-    if !bundle.mount_at("/dev").is_some_and(|dev| dev.is_new_tmpfs()) {
+    let unknown = inputs.inventory.gpus.iter().filter(|_| own.is_empty());
+    let mut mount = DriverMount::new(driver, own.iter().copied().chain(unknown));
+    // An enroot image is started with and without a /dev of its own, and has one loader cache.
+    if !container.has_private_dev() || container.under_enroot {
         mount.dir = DIR_IN_ROOT.into();
     } else if !plan.destinations(container).any(|path| path.starts_with("/dev/dri")) {
         mount.dri_links = own.iter().flat_map(|gpu| dri_links(gpu)).collect();

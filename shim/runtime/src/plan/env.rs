@@ -14,14 +14,17 @@ pub(super) fn share_topology(plan: &mut Plan, inputs: &Inputs) {
     let (container, Some(file)) = (inputs.container, &inputs.inventory.fabric.topology) else {
         return;
     };
-    let private_dev = container.bundle.mount_at("/dev").is_some_and(|dev| dev.is_new_tmpfs());
     match plan.env(VARIABLE, container) {
         Some(named) if Path::new(named) == file => {
             plan.mount(&Mount::bind(file, file, "ro"), container)
         }
         Some(_) => plan.note(VARIABLE, "left as it was set"),
         None => {
-            let path = if private_dev { "/dev/gpushim-topology.xml".as_ref() } else { &**file };
+            let path = if container.has_private_dev() {
+                "/dev/gpushim-topology.xml".as_ref()
+            } else {
+                &**file
+            };
             plan.mount(&Mount::bind(file, path, "ro"), container);
             let reason = format!("{} describes this machine's flat PCI bus", file.display());
             plan.set_env(VARIABLE, &path.to_string_lossy(), &reason);

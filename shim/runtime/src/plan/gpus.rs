@@ -44,9 +44,17 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, allocation: &Allocation) -> 
     for asked in request.vendor_gpus.iter().chain(&specs.discovered) {
         claim(select(plan, inputs, allocation, asked, &as_in_nvidia_smi)?, asked);
     }
-    if request.job_gpus {
-        let asked = Asked { value: Gpus::All, origin: "the job's GPUs".into() };
-        claim(select(plan, inputs, allocation, &asked, &within_allocation)?, &asked);
+    if request.held_gpus {
+        if allocation.held.is_empty() {
+            let driver = driver(inventory).context("the allocated GPUs")?;
+            let listed = driver.slots.len();
+            ensure!(
+                allocation.holder != Holder::Pod,
+                "the kubelet allocated none of the node's {listed} GPUs; restart the device plugin"
+            );
+            plan.warn("no GPU", "the job can open none of those that it names");
+        }
+        claim(allocation.held.clone(), &"the allocation");
     }
 
     for (index, reason) in &own {

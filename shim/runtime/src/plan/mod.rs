@@ -13,15 +13,17 @@ pub mod visibility;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use gpushim_cdi::{ContainerEdits, DeviceNode, Mount};
-use gpushim_config::Config;
+use gpushim_config::{Config, Gpus, PciAddress};
 use serde::Serialize;
 
 pub use self::driver::DriverMount;
-pub use self::rdma::obstacle as rdma_obstacle;
+pub use self::rdma::{obstacle as rdma_obstacle, usable as usable_rdma};
 use self::visibility::Visibility;
-use crate::allocation::Allocation;
+use crate::allocation::job::Job;
+use crate::allocation::pod::Pod;
+use crate::allocation::{Allocation, GpuSet};
 use crate::container::{Container, is_same};
 use crate::net::Attachment;
 use crate::node::Inventory;
@@ -30,6 +32,7 @@ use crate::specs::SpecDevices;
 
 pub struct Inputs<'a> {
     pub container: &'a Container,
+    pub pod: Option<&'a Pod>,
     pub config: &'a Config,
     pub request: &'a Request,
     pub specs: &'a SpecDevices,
@@ -68,13 +71,13 @@ pub struct Decision {
 pub fn plan(inputs: &Inputs, allocation: &Allocation) -> Result<Plan> {
     let mut plan = Plan::default();
     specs::add(&mut plan, inputs);
-    let own = gpus::add(&mut plan, inputs, allocation)?;
-    let peers = peers::add(&mut plan, inputs, allocation, &own)?;
-    driver::add(&mut plan, inputs, &own)?;
-    mps::add(&mut plan, inputs, &own)?;
-    visibility::hide_other_gpus(&mut plan, inputs, &own, &peers)?;
+    driver::drop_toolkit_hook(&mut plan, inputs.container);
+    let (cards, several) = match is_step_with_gpus(inputs, allocation) {
+        true => (add_for_every_task(&mut plan, inputs)?, true),
+        false => add_gpus(&mut plan, inputs, allocation)?,
+    };
 
-    let (rdma, interfaces) = choose_paths(&mut plan, inputs, &own)?;
+    let (rdma, interfaces) = choose_paths(&mut plan, inputs, &cards)?;
     let by_variable = rdma::choose_by_variable(&mut plan, inputs)?;
     rdma::add(&mut plan, inputs, &[rdma.as_slice(), &by_variable].concat());
     env::steer_libraries(&mut plan, inputs, &rdma, &interfaces);
@@ -83,22 +86,74 @@ pub fn plan(inputs: &Inputs, allocation: &Allocation) -> Result<Plan> {
         env::share_topology(&mut plan, inputs);
     }
 
-    if inputs.request.mps.is_none() && (own.len() + peers.len() > 1 || !rdma.is_empty()) {
+    if inputs.request.mps.is_none() && (several || !rdma.is_empty()) {
         grow_shm(&mut plan, inputs.container);
     }
     Ok(plan)
+}
+
+/// A card that RDMA devices are chosen for, and what to call it.
+type Card = (PciAddress, String);
+
+/// Returns the own GPUs' cards, and whether the container has several GPUs with its peers.
+fn add_gpus(
+    plan: &mut Plan,
+    inputs: &Inputs,
+    allocation: &Allocation,
+) -> Result<(Vec<Card>, bool)> {
+    let own = gpus::add(plan, inputs, allocation)?;
+    let peers = peers::add(plan, inputs, allocation, &own)?;
+    let driver_alone =
+        inputs.request.vendor_gpus.as_ref().filter(|asked| asked.value == Gpus::None);
+    if let Some(asked) = driver_alone {
+        driver::add(plan, inputs, &own).with_context(|| asked.to_string())?;
+    } else if !own.is_empty() {
+        driver::add(plan, inputs, &own)?;
+    }
+    mps::add(plan, inputs, !own.is_empty())?;
+    visibility::hide_other_gpus(plan, inputs, &own, &peers)?;
+    let all = &inputs.inventory.gpus;
+    let cards = own.iter().map(|gpu| (all[*gpu].facts.card, gpus::label(*gpu, all)));
+    Ok((cards.collect(), own.len() + peers.len() > 1))
+}
+
+/// The first task may hold no GPU where the others do.
+fn is_step_with_gpus(inputs: &Inputs, allocation: &Allocation) -> bool {
+    let Inputs { container, request, inventory, .. } = *inputs;
+    let declines =
+        request.gpus.iter().chain(&request.vendor_gpus).any(|asked| asked.value == Gpus::None);
+    let others_hold =
+        Job::of(container).and_then(|job| job.count_on_node()).is_some_and(|count| count > 0);
+    !inventory.every_node.is_empty() && !declines && (others_hold || !allocation.gpus.is_empty())
+}
+
+/// One container serves every task, and its variables overwrite each task's own. So it has every
+/// node and no variable, and Slurm's cgroups and variables go on telling the tasks apart.
+fn add_for_every_task(plan: &mut Plan, inputs: &Inputs) -> Result<Vec<Card>> {
+    let Inputs { container, request, inventory, .. } = *inputs;
+    inventory.every_node.iter().for_each(|node| plan.give(node, container));
+    plan.note("every GPU's node", "the step's tasks share this container, and Slurm confines each");
+    if let Some(asked) = request.gpus.as_ref().filter(|asked| asked.value != Gpus::All) {
+        plan.warn(
+            asked.to_string(),
+            "has no effect under Pyxis, where each task has the GPUs that Slurm gives it",
+        );
+    }
+    driver::add(plan, inputs, &GpuSet::new())?;
+    mps::add(plan, inputs, true)?;
+    Ok(gpus::driver(inventory)?.slots.iter().map(|slot| (*slot, slot.to_string())).collect())
 }
 
 /// The RDMA devices and the interfaces. They stand or fall together, as RoCE needs both.
 fn choose_paths<'a>(
     plan: &mut Plan,
     inputs: &Inputs<'a>,
-    own: &crate::allocation::GpuSet,
+    cards: &[Card],
 ) -> Result<(Vec<rdma::Chosen<'a>>, Vec<net::Chosen>)> {
-    let Some(asked) = inputs.request.rdma_or_default(inputs.config, !own.is_empty()) else {
+    let Some(asked) = inputs.request.rdma_or_default(inputs.config, !cards.is_empty()) else {
         return Ok((Vec::new(), net::choose(inputs, &[])?));
     };
-    let both = rdma::choose(inputs, &asked, own)
+    let both = rdma::choose(inputs, &asked, cards)
         .and_then(|devices| net::choose(inputs, &devices).map(|interfaces| (devices, interfaces)));
     match both {
         Err(error) if asked.value == gpushim_config::Rdma::Auto => {
@@ -129,6 +184,16 @@ impl Plan {
             && self.memlock.is_none()
             && self.shm_size.is_none()
             && !self.drops_toolkit_hook
+    }
+
+    pub(crate) fn log(&self) {
+        for Decision { subject, reason, warning } in &self.decisions {
+            if *warning {
+                tracing::warn!("{subject}: {reason}")
+            } else {
+                tracing::info!("{subject}: {reason}")
+            }
+        }
     }
 
     fn note(&mut self, subject: impl Into<String>, reason: impl Into<String>) {
@@ -179,6 +244,13 @@ impl Plan {
     fn env<'a>(&'a self, name: &str, container: &'a Container) -> Option<&'a str> {
         let added =
             self.edits.env.iter().rev().find_map(|e| e.strip_prefix(name)?.strip_prefix('='));
-        added.or_else(|| container.bundle.process.env.get(name))
+        // What the container leaves unset, each task keeps from the job.
+        let tasks = || {
+            container
+                .caller_env
+                .get(name)
+                .filter(|_| container.is_shared_by_tasks() && !name.ends_with("PATH"))
+        };
+        added.or_else(|| container.bundle.process.env.get(name)).or_else(tasks)
     }
 }

@@ -4,12 +4,12 @@ use anyhow::{Context, Result, ensure};
 use gpushim_cdi::Mount;
 
 use super::{Inputs, Plan};
-use crate::allocation::{GpuSet, pod};
+use crate::allocation::pod;
 
-pub(super) fn add(plan: &mut Plan, inputs: &Inputs, own: &GpuSet) -> Result<()> {
+pub(super) fn add(plan: &mut Plan, inputs: &Inputs, has_gpu: bool) -> Result<()> {
     let Inputs { container, config, request, inventory, .. } = *inputs;
     let Some(asked) = &request.mps else { return Ok(()) };
-    let daemon = inventory.mps.as_ref().filter(|_| !own.is_empty());
+    let daemon = inventory.mps.as_ref().filter(|_| has_gpu);
     let daemon =
         daemon.with_context(|| format!("{asked}: MPS needs an NVIDIA GPU; add gpushim/gpus"))?;
     let (pipe_dir, shm_dir) = (&config.mps.pipe_dir, &config.mps.shm_dir);

@@ -1,11 +1,12 @@
 //! The host interfaces that the container gets.
 
 use anyhow::{Context, Result, bail, ensure};
-use gpushim_config::{Addresses, Net, Network, words};
+use gpushim_config::{Addresses, Net, Network, Permission, words};
 
 use ipnet::Ipv4Net;
 
 use super::{Inputs, Plan, rdma};
+use crate::allocation::pod::Pod;
 use crate::net::{Attachment, Pool, child_index};
 use crate::node::network::{Interface, Namespace};
 use crate::node::rdma::LinkLayer;
@@ -98,6 +99,10 @@ fn attach(
         parent.ethernet,
         "{name} is not Ethernet, and IPoIB or any other kind cannot have a child link; {HOST_NETWORK}"
     );
+    // What [defaults] brings needs no grant.
+    if let Some((pod, asked)) = inputs.pod.zip(inputs.request.rdma.as_ref()) {
+        pod.require(Permission::Net, asked, config)?;
+    }
     let file = config.path.display();
     let Some(listed) = config.network_for(name) else {
         bail!("{name} is not on offer; add it as a [[network]] in {file}, or {HOST_NETWORK}");
@@ -120,7 +125,7 @@ fn attach(
         mode: listed.mode,
         plugin: plugin.clone(),
         ipam,
-        args: String::new(),
+        args: inputs.pod.map(Pod::cni_args).unwrap_or_default(),
     })
 }
 

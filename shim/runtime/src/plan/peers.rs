@@ -5,6 +5,7 @@ use gpushim_config::Peers;
 
 use super::gpus::{describe, label};
 use super::{Inputs, Plan};
+use crate::allocation::job::Job;
 use crate::allocation::{Allocation, GpuSet, Holder};
 use crate::node::gpu::Vendor;
 
@@ -52,7 +53,21 @@ pub(super) fn add(
         plan.note(format!("peer {}", describe(index, all)), reason);
         peers.insert(index);
     }
-    if peers.is_empty() && own.len() < allocation.reach.len() {
+    let held_by_job = Job::of(inputs.container).map(|job| job.count_on_node());
+    let confined =
+        inputs.inventory.driver.as_ref().is_some_and(|driver| all.len() < driver.slots.len());
+    if held_by_job
+        .is_some_and(|held| held.map_or(confined && peers.is_empty(), |held| held > all.len()))
+    {
+        plan.warn(
+            "peers are out of reach",
+            format!(
+                "{asked}: this task's device cgroup opens {} of the node's GPUs, and cannot be widened; \
+                 under Slurm add --gres-flags=allow-task-sharing, or use --gpus-per-node",
+                all.len()
+            ),
+        );
+    } else if peers.is_empty() && own.len() < allocation.reach.len() {
         plan.warn(
             "no peers",
             format!("{asked}: no other GPU is linked; \"all\" gives peers over PCIe"),

@@ -5,12 +5,10 @@ use gpushim_cdi::bundle::view::Rlimit;
 use gpushim_config::{Config, Rdma, words};
 use nix::sys::resource::RLIM_INFINITY;
 
-use super::gpus::label;
 use super::pairing::pair;
-use super::{Inputs, Plan};
-use crate::allocation::GpuSet;
+use super::{Card, Inputs, Plan};
 use crate::node::network::Namespace;
-use crate::node::rdma::{LinkLayer, RdmaDevice};
+use crate::node::rdma::{Fabric, LinkLayer, RdmaDevice};
 use crate::request::{Asked, VendorRdma};
 
 #[derive(Clone)]
@@ -25,19 +23,23 @@ pub fn obstacle(device: &RdmaDevice, config: &Config) -> Option<String> {
         Some(format!("is not on offer (see [rdma] devices in {})", config.path.display()))
     } else if device.link_layer().is_none() {
         Some("has no active port (check its cable and switch with `rdma link`)".into())
-    } else if device.node.is_none() {
+    } else if device.node.is_none() || !device.open {
         Some("has no uverbs node that this caller can open (is ib_uverbs loaded?)".into())
     } else {
         None
     }
 }
 
+pub fn usable<'a>(fabric: &'a Fabric, config: &Config) -> Vec<&'a RdmaDevice> {
+    fabric.devices.iter().filter(|device| obstacle(device, config).is_none()).collect()
+}
+
 pub(super) fn choose<'a>(
     inputs: &Inputs<'a>,
     asked: &Asked<Rdma>,
-    own: &GpuSet,
+    cards: &[Card],
 ) -> Result<Vec<Chosen<'a>>> {
-    let chosen = select(inputs, &asked.value, own).with_context(|| asked.to_string())?;
+    let chosen = select(inputs, &asked.value, cards).with_context(|| asked.to_string())?;
     let cite = |(device, why)| Chosen { device, reason: format!("{asked}{why}") };
     Ok(chosen.into_iter().map(cite).collect())
 }
@@ -78,7 +80,7 @@ pub(super) fn choose_by_variable<'a>(
 fn select<'a>(
     inputs: &Inputs<'a>,
     wanted: &Rdma,
-    own: &GpuSet,
+    cards: &[Card],
 ) -> Result<Vec<(&'a RdmaDevice, String)>> {
     let Inputs { config, inventory, .. } = *inputs;
     let fabric = &inventory.fabric;
@@ -95,7 +97,7 @@ fn select<'a>(
     if let Rdma::Named(names) = wanted {
         return names.iter().map(|name| Ok((by_name(inputs, name)?, String::new()))).collect();
     }
-    let usable: Vec<_> = fabric.devices.iter().filter(|d| obstacle(d, config).is_none()).collect();
+    let usable = usable(fabric, config);
     if usable.is_empty() {
         let obstacles = fabric
             .devices
@@ -103,18 +105,17 @@ fn select<'a>(
             .filter_map(|d| Some(format!("{} {}", d.name, obstacle(d, config)?)));
         bail!("no RDMA device can be given: {}", words::join(obstacles, "; "));
     }
-    if *wanted == Rdma::All || own.is_empty() {
+    if *wanted == Rdma::All || cards.is_empty() {
         return Ok(usable.into_iter().map(|device| (device, String::new())).collect());
     }
 
     let pairs = pair(&fabric.gpu_places, &usable);
     let mut chosen: Vec<(&RdmaDevice, String)> = Vec::new();
-    for index in own {
-        let address = inventory.gpus[*index].facts.card;
+    for (address, label) in cards {
         let (device, closeness) = *pairs
-            .get(&address)
+            .get(address)
             .with_context(|| format!("the kernel does not list the GPU at {address}"))?;
-        let why = format!("GPU {} ({closeness})", label(*index, &inventory.gpus));
+        let why = format!("GPU {label} ({closeness})");
         match chosen.iter_mut().find(|(other, _)| other.name == device.name) {
             Some((_, reason)) => *reason += &format!(", {why}"),
             None => chosen.push((device, format!(": nearest to {why}"))),
@@ -153,7 +154,8 @@ fn has_rdma_already(inputs: &Inputs) -> bool {
     let mut nodes =
         inputs.inventory.fabric.devices.iter().filter_map(|device| device.node.as_ref());
     nodes.any(|node| {
-        inputs.container.can_open(node)
+        // enroot's /dev is the host's unless it is restricted, which says nothing of what was meant.
+        inputs.container.can_open(node) && !inputs.container.under_enroot
             || inputs.specs.nodes().any(|other| other.is_same_device(node))
     })
 }

@@ -88,12 +88,15 @@ pub(super) fn hide_other_gpus(
     }
     let job = job.filter(|_| jobs_value == current.as_deref());
     let mps = request.mps.is_some();
+    // A device plugin can have made the container a client too.
+    let under_mps =
+        plan.env("CUDA_MPS_PIPE_DIRECTORY", container).is_some() && vendor == Vendor::Nvidia;
     if open.is_empty() || open.len() == own.len() && job.is_none() && !mps {
         return Ok(());
     }
 
     // vLLM and others cannot read a UUID here, so one is used only where an ordinal is ambiguous.
-    let by_uuid = mps || open.iter().any(|gpu| all[*gpu].facts.mig.is_some());
+    let by_uuid = under_mps || open.iter().any(|gpu| all[*gpu].facts.mig.is_some());
     let mut named: Vec<(usize, OwnGpu)> = Vec::new();
     for (ordinal, gpu) in open.iter().enumerate().filter(|(_, gpu)| own.contains(gpu)) {
         let uuid = all[*gpu].facts.uuid.clone();

@@ -6,7 +6,8 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, bail, ensure};
 use gpushim_config::words;
 
-use super::{Asked, origin};
+use super::{Asked, Scope, origin};
+use crate::allocation::pod;
 use crate::container::Container;
 
 const PREFIX: &str = "gpushim/";
@@ -16,12 +17,19 @@ pub(super) const NAMES: [&str; 5] = ["gpus", "peers", "rdma", "net", "mps"];
 pub(super) struct Keys<'a>(HashMap<&'static str, Vec<Asked<&'a str>>>);
 
 impl<'a> Keys<'a> {
-    pub fn read(container: &'a Container) -> Result<Self> {
-        let mut keys: HashMap<_, Vec<_>> = HashMap::new();
+    pub fn read(scope: Scope, container: &'a Container) -> Result<Self> {
+        let (mut keys, mut containers_own): (HashMap<_, Vec<_>>, HashMap<_, Vec<_>>) =
+            Default::default();
+        let (in_pod, own_name) =
+            (pod::is_pod(&container.bundle), pod::container_name(&container.bundle));
         for (key, value) in &container.bundle.annotations {
             let key = key.trim();
             let lower_case = key.to_ascii_lowercase();
             let Some(name) = lower_case.strip_prefix(PREFIX) else { continue };
+            let (name, only_for) = match name.split_once('.').filter(|_| in_pod) {
+                Some((name, container)) => (name, Some(container)),
+                None => (name, None),
+            };
             let Some(name) = NAMES.into_iter().find(|known| *known == name) else {
                 bail!(
                     "unknown annotation {key:?}; {}the keys are {}",
@@ -29,10 +37,16 @@ impl<'a> Keys<'a> {
                     words::join(NAMES.map(|name| format!("{PREFIX}{name}")), ", ")
                 );
             };
-            keys.entry(name)
-                .or_default()
-                .push(Asked { value: &**value, origin: origin(key, value) });
+            let given = Asked { value: &**value, origin: origin(key, value) };
+            match only_for {
+                None if scope == Scope::Whole => keys.entry(name).or_default().push(given),
+                Some(_) if only_for == own_name => {
+                    containers_own.entry(name).or_default().push(given)
+                }
+                _ => {}
+            }
         }
+        keys.extend(containers_own);
         for name in NAMES {
             if keys.contains_key(name) {
                 continue;

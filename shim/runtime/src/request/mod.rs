@@ -6,13 +6,13 @@ mod vendor;
 use std::collections::HashSet;
 use std::fmt;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use gpushim_cdi::QualifiedName;
 use gpushim_cdi::bundle::Env;
 use gpushim_config::{Config, Gpus, Mps, Net, Peers, Rdma, words};
 
 use self::keys::Keys;
-pub use self::vendor::{Extra, VendorRdma, variable_of};
+pub use self::vendor::{Extra, VendorRdma, is_vendor_variable, variable_of};
 use crate::allocation::{job::Job, pod};
 use crate::container::Container;
 use crate::node::gpu::Vendor;
@@ -33,6 +33,14 @@ impl<T> fmt::Display for Asked<T> {
     }
 }
 
+/// Which of a pod's annotations count.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    Whole,
+    /// Only those that name the container.
+    Container,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
     /// From `gpushim/gpus`, where an index counts within the allocation.
@@ -42,8 +50,8 @@ pub struct Request {
     pub vendor_gpus: Option<Asked<Gpus>>,
     /// Whose variable that is.
     pub vendor: Option<Vendor>,
-    /// Neither of the above was given, inside a job that names its GPUs.
-    pub job_gpus: bool,
+    /// Neither of the above was given, inside a job or a pod that holds GPUs.
+    pub held_gpus: bool,
     pub peers: Option<Asked<Peers>>,
     pub rdma: Option<Asked<Rdma>>,
     pub vendor_rdma: Option<Asked<VendorRdma>>,
@@ -57,7 +65,20 @@ pub struct Request {
 impl Request {
     /// `None` if the container asks for nothing.
     pub fn read(container: &Container, config: &Config) -> Result<Option<Self>> {
-        let keys = Keys::read(container)?;
+        if pod::is_sandbox(&container.bundle) {
+            return Ok(None);
+        }
+        Ok(Some(Self::read_in(Scope::Whole, container)?)
+            .filter(|request| request.asks(container, config)))
+    }
+
+    pub fn asks(&self, container: &Container, config: &Config) -> bool {
+        *self != Self::default()
+            || config.defaults.rdma != Rdma::None && container.own_gpu_vendor().is_some()
+    }
+
+    pub fn read_in(scope: Scope, container: &Container) -> Result<Self> {
+        let keys = Keys::read(scope, container)?;
         let mut request = Self {
             gpus: keys.get("gpus")?,
             peers: keys.get("peers")?,
@@ -71,19 +92,7 @@ impl Request {
         let mut seen = HashSet::new();
         request.cdi.retain(|name| seen.insert(name.clone()));
 
-        let asked = request != Self::default();
-        if pod::is_pod(&container.bundle) {
-            if asked {
-                bail!(
-                    "this version refuses requests from Kubernetes pods, as it cannot tell what the \
-                     kubelet allocated; run the pod under another RuntimeClass"
-                );
-            }
-            return Ok(None);
-        }
-        let defaults_apply =
-            config.defaults.rdma != Rdma::None && container.own_gpu_vendor().is_some();
-        Ok((asked || defaults_apply).then_some(request))
+        Ok(request)
     }
 
     /// An annotation beats each of them.
@@ -95,12 +104,12 @@ impl Request {
                     self.vendor_gpus = visible.gpus;
                     self.cdi.extend(visible.cdi);
                 }
-                None => self.job_gpus = Job::of(container).is_some_and(|job| job.has_gpus()),
+                None => self.held_gpus = Job::of(container).is_some_and(|job| job.has_gpus()),
             }
         }
         let wants_gpus = self.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None)
             || self.vendor_gpus.is_some()
-            || self.job_gpus
+            || self.held_gpus
             || self.cdi.iter().any(names_gpu);
         if wants_gpus {
             self.extras = vendor::extras(container)?;
@@ -146,7 +155,7 @@ fn names_gpu(name: &QualifiedName) -> bool {
 }
 
 /// `name=value` for a message, with a long value cut short.
-fn origin(name: &str, value: &str) -> String {
+pub(crate) fn origin(name: &str, value: &str) -> String {
     let value = value.trim();
     match value.char_indices().nth(100) {
         Some((end, _)) => format!("{name}={}...", &value[..end]),

@@ -47,6 +47,18 @@ pub fn variable_of(vendor: Vendor) -> &'static str {
     }
 }
 
+pub fn is_vendor_variable(name: &str) -> bool {
+    name.starts_with("NVIDIA_")
+        || ["AMD_VISIBLE_DEVICES", "MELLANOX_VISIBLE_DEVICES"].contains(&name)
+}
+
+/// What a device plugin has listed as mounts, so that a pod's variables need not be trusted.
+fn listed_as_mounts(container: &Container) -> impl Iterator<Item = &str> {
+    let mounts =
+        container.bundle.mounts.iter().filter(|mount| mount.source == Path::new("/dev/null"));
+    mounts.filter_map(|mount| mount.destination.strip_prefix(LIST_AS_MOUNTS).ok()?.to_str())
+}
+
 /// A variable's words, unless it is unset or empty, or one of them is `void`.
 fn read<'a>(container: &'a Container, name: &str) -> Result<Option<Asked<Vec<&'a str>>>> {
     let Some(text) = container.bundle.process.env.get(name) else { return Ok(None) };
@@ -83,10 +95,7 @@ pub(super) fn visible_devices(container: &Container) -> Result<Option<VisibleDev
         (None, None) => return Ok(None),
     };
     if words == [LIST_AS_MOUNTS] {
-        let mounts = container.bundle.mounts.iter().filter(|m| m.source == Path::new("/dev/null"));
-        words = mounts
-            .filter_map(|m| m.destination.strip_prefix(LIST_AS_MOUNTS).ok()?.to_str())
-            .collect();
+        words = listed_as_mounts(container).filter(|name| !name.starts_with("imex/")).collect();
         ensure!(!words.is_empty(), "{origin}: no device is mounted there; name the GPUs instead");
     }
     let parse = || -> Result<_> {
@@ -132,6 +141,12 @@ pub(super) fn extras(container: &Container) -> Result<Vec<Asked<Extra>>> {
             .ok()
             .with_context(|| format!("{origin}: use \"all\", or channel numbers"))?;
         extras.push(Asked { value: Extra::ImexChannels(ids), origin });
+    }
+    for id in
+        listed_as_mounts(container).filter_map(|name| name.strip_prefix("imex/")?.parse().ok())
+    {
+        let origin = format!("{LIST_AS_MOUNTS}/imex/{id}");
+        extras.push(Asked { value: Extra::ImexChannels(Some(vec![id])), origin });
     }
     Ok(extras)
 }

@@ -12,7 +12,7 @@ use gpushim_cdi::files::{self, Access};
 use gpushim_config::{Config, PciAddress};
 use serde::{Deserialize, Serialize};
 
-use super::{Discovery, Nodes, PROC, node_name};
+use super::{Discovery, Nodes, PROC, is_gpu_name, node_name};
 use crate::node::{attribute, can_read, names_in};
 use crate::{state, subprocess};
 
@@ -24,7 +24,7 @@ const FORMAT: u32 = 1;
 const SHARED_NAME: &str = "inventory.json";
 /// NVML can take tens of seconds to wake eight GPUs that are not in persistence mode.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// A GPU can be missing from a discovery for a passing reason.
+/// A GPU that the caller's cgroup does not deny can be missing from a discovery for a passing reason.
 const PARTIAL_LIFETIME: Duration = Duration::from_secs(60);
 
 /// What can be read cheaply, and changes when a discovery goes stale.
@@ -137,12 +137,17 @@ fn lock(dir: &Path) -> Result<fs::File> {
 fn discover(dir: &Path, stamp: &Stamp, config: &Config) -> Result<Discovery> {
     let discovery = query(config).context("cannot discover the GPUs")?;
     let cards = discovery.gpus.chunk_by(|a, b| a.pci == b.pci).map(|card| &card[0].pci);
+    let dev = Nodes::new(config).dir;
+    let denied =
+        |name: &&String| is_gpu_name(name) && dev.join(name).exists() && !can_read(&dev.join(name));
+    let confined = names_in(&dev).iter().filter(denied).count();
+    let explained = confined > 0 && cards.clone().count() + confined == stamp.slots.len();
     let mig_devices = discovery.gpus.iter().filter(|gpu| gpu.mig.is_some());
     let complete = cards.eq(&stamp.slots) && mig_devices.count() == stamp.mig_instances.len();
     let entry = Entry {
         stamp: stamp.clone(),
         watched_times: watched_times(&discovery),
-        expires: (!complete).then(|| SystemTime::now() + PARTIAL_LIFETIME),
+        expires: (!complete && !explained).then(|| SystemTime::now() + PARTIAL_LIFETIME),
         discovery,
     };
     let shared = complete && dir == Path::new(state::NODE_DIR);

@@ -1,0 +1,47 @@
+//! Real slurmctld and slurmd on a simulated node.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::machines::Machine;
+use crate::node;
+use crate::shell::{SCRATCH, background, command, run, start_daemon, write};
+use crate::user::User;
+
+pub fn start(machine: &Machine, constrain_devices: bool) -> Result<()> {
+    node::add_packages("slurm")?;
+    run("hostname node")?;
+    write("/etc/hosts", "127.0.0.1 localhost\n198.51.100.37 node\n")?;
+    let (dir, gpus) = (format!("{SCRATCH}/slurm"), machine.gpus.len());
+    let settings = format!(
+        "ClusterName=test\nSlurmctldHost=node\nSlurmUser=root\nAuthType=auth/slurm\nCredType=cred/slurm\n\
+         StateSaveLocation={dir}/state\nSlurmdSpoolDir={dir}/spool\nMpiDefault=none\nMailProg=/bin/true\n\
+         ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup\nSelectType=select/cons_tres\n\
+         SelectTypeParameters=CR_CPU\nGresTypes=gpu\nSlurmdParameters=config_overrides\nReturnToService=2\n\
+         NodeName=node CPUs=8 Gres=gpu:{gpus}\nPartitionName=all Nodes=node Default=YES\n"
+    );
+    write("/etc/slurm/slurm.conf", settings)?;
+    write(
+        "/etc/slurm/gres.conf",
+        format!("AutoDetect=off\nName=gpu File=/dev/nvidia[0-{}]\n", gpus - 1),
+    )?;
+    let constrain = if constrain_devices { "yes" } else { "no" };
+    write("/etc/slurm/cgroup.conf", format!("IgnoreSystemd=yes\nConstrainDevices={constrain}\n"))?;
+    write(
+        "/etc/slurm/slurm.key",
+        std::iter::repeat_with(|| fastrand::u8(..)).take(256).collect::<Vec<_>>(),
+    )?;
+    run(&format!("install -d {dir}/state {dir}/spool /run/slurm /run/slurmctld"))?;
+    run("chmod 600 /etc/slurm/slurm.key")?;
+
+    background(&mut command("slurmctld -D"))?;
+    start_daemon(&mut command("slurmd -D"), || {
+        run("timeout 2 sinfo --noheader").is_ok_and(|state| state.contains("idle "))
+    })?;
+    Ok(())
+}
+
+pub fn srun(user: &User, words: &str) -> Command {
+    user.command(&format!("timeout 60 srun {words}"))
+}

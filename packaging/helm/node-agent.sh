@@ -1,0 +1,131 @@
+#!/bin/sh
+# The chart's pods. `run` sets a node up and labels it, and undoes that when the DaemonSet is
+# deleted, but not when its pod is merely replaced. `remove` deletes the DaemonSet.
+# shellcheck disable=SC2016 # what is single-quoted is for the node's shell, or for jq
+# shellcheck disable=SC2153 # the variables in capitals come from the pod
+set -eu
+
+account=/var/run/secrets/kubernetes.io/serviceaccount
+daemonset=/apis/apps/v1/namespaces/$(cat $account/namespace)/daemonsets/$DAEMONSET
+# On the node: what it had before, and what it has been given.
+state=/var/lib/gpushim/chart
+features=/etc/kubernetes/node-feature-discovery/features.d/gpushim-labels
+
+api() {
+  path=$1
+  shift
+  case $KUBERNETES_SERVICE_HOST in
+  *:*) server=[$KUBERNETES_SERVICE_HOST] ;;
+  *) server=$KUBERNETES_SERVICE_HOST ;;
+  esac
+  # By standard input, as every process on the node can read our arguments.
+  echo "Authorization: Bearer $(cat $account/token)" |
+    curl -sS --fail --max-time 20 --cacert $account/ca.crt -H @- "$@" \
+      "https://$server:$KUBERNETES_SERVICE_PORT$path"
+}
+
+on_node() {
+  PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin nsenter -t 1 -m -- "$@"
+}
+
+# put PATH MODE: writes standard input to the node by rename, and keeps what was there first.
+put() {
+  on_node sh -ec '
+    saved=$3/before/${1##*/}
+    mkdir -p "$3/before" "${1%/*}"
+    if [ ! -e "$saved.path" ]; then
+      if [ -e "$1" ]; then cp -p "$1" "$saved"; fi
+      echo "$1" >"$saved.path"
+    fi
+    cat >"$1.new" && chmod "$2" "$1.new" && mv "$1.new" "$1"' sh "$1" "$2" $state
+}
+
+# put_back NAME: undoes `put` for the file of that name, if there was one.
+put_back() {
+  on_node sh -ec '
+    [ -e "$1.path" ] || exit 0
+    path=$(cat "$1.path")
+    if [ -e "$1" ]; then mv "$1" "$path"; else rm -f "$path"; fi
+    case $path in /etc/*) rmdir "${path%/*}" 2>/dev/null || true ;; esac
+    rm "$1.path"' sh "$state/before/$1"
+}
+
+# configure install|uninstall OPTION...: restarts the engine only if its file changes.
+configure() {
+  set -- "$BIN_DIR/gpushimctl" "$@" "$ENGINE" ${ENGINE_CONFIG:+--config "$ENGINE_CONFIG"}
+  planned=$(on_node "$@" --dry-run --json)
+  # The mark outlives us, should we die before the restart.
+  if echo "$planned" | jq -e 'any(.changed != [])' >/dev/null; then on_node touch $state/restart; fi
+  on_node "$@"
+  on_node test -e $state/restart || return 0
+  case $ENGINE in
+  k3s) usual='systemctl restart "$(systemctl is-active -q k3s && echo k3s || echo k3s-agent)"' ;;
+  *) usual="systemctl restart $ENGINE" ;;
+  esac
+  on_node sh -c "${RESTART:-$usual}"
+  on_node rm $state/restart
+}
+
+# label JSON: makes these our labels on the node. One that the node had before is not ours to remove.
+label() {
+  case $LABELS in
+  nfd) echo "$1" | jq -r 'to_entries[] | "\(.key)=\(.value)"' | put $features 644 ;;
+  api)
+    node=$(api "/api/v1/nodes/$NODE") || return
+    patch=$(echo "$node" | jq -c --argjson wanted "$1" '
+      (.metadata.annotations["gpushim/labels"] // "" | split(",")) as $ours
+      | (.metadata.labels // {}) as $now
+      | [$wanted | keys[] | select(. as $key | $now[$key] == null or ($ours | index($key)))] as $mine
+      | {metadata: {
+          labels: (($ours | map({key: ., value: null}) | from_entries) + $wanted),
+          annotations: {"gpushim/labels": (if $mine == [] then null else $mine | join(",") end)}}}')
+    api "/api/v1/nodes/$NODE" -X PATCH -H 'Content-Type: application/merge-patch+json' -d "$patch" >/dev/null
+    ;;
+  esac
+}
+
+set_up() {
+  # A configuration that does not parse must not reach the node.
+  GPUSHIM_CONFIG=/config/config.toml gpushimctl explain --gpus none >/dev/null
+  for program in gpushimctl gpushim; do put "$BIN_DIR/$program" 755 <"$(command -v $program)"; done
+  if [ -s /config/config.toml ]; then put /etc/gpushim/config.toml 644 </config/config.toml; else put_back config.toml; fi
+  [ "$LABELS" = nfd ] || put_back gpushim-labels
+  if [ "$DEFAULT" = true ]; then configure install --name "$NAME" --default; else configure install --name "$NAME"; fi
+}
+
+tear_down() {
+  # With no answer from the API server, this is more likely a reboot than a removal.
+  api "$daemonset" | jq -e .metadata.deletionTimestamp >/dev/null || return 0
+  configure uninstall
+  [ "$LABELS" != api ] || label '{}'
+  put_back gpushim-labels
+  # The engine stops a container through the program that started it.
+  if on_node sh -c 'grep -qsx "$1" /run/containerd/*/*/*/runtime /run/k3s/containerd/*/*/*/runtime ||
+      [ -n "$(ls /run/gpushim-crio 2>/dev/null)" ]' sh "$BIN_DIR/gpushim"; then
+    echo "containers still run through $BIN_DIR/gpushim, so it and its configuration stay"
+    return
+  fi
+  for name in config.toml gpushim gpushimctl; do put_back $name; done
+  on_node sh -c 'rm -rf "$1" /run/gpushim; rmdir "${1%/*}" 2>/dev/null || true' sh $state
+}
+
+case $1 in
+run)
+  rm -f /tmp/ready
+  trap 'tear_down; exit' TERM
+  set_up
+  touch /tmp/ready
+  # The driver may be loaded after we start, and ports go up and down.
+  while :; do
+    if found=$(on_node "$BIN_DIR/gpushimctl" labels --json) && [ "$found" != "${applied-}" ]; then
+      label "$found" && applied=$found
+    fi
+    sleep 30 &
+    wait $!
+  done
+  ;;
+remove)
+  api "$daemonset" -X DELETE -H 'Content-Type: application/json' -d '{"propagationPolicy":"Foreground"}' >/dev/null || true
+  until [ "$(api "$daemonset" -o /dev/null -w '%{http_code}' 2>/dev/null)" = 404 ]; do sleep 1; done
+  ;;
+esac

@@ -1,0 +1,148 @@
+//! containerd's CRI plugin, and k3s, which makes that configuration from a template.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use gpushim::node::names_in;
+use gpushim_config::Glob;
+use serde_json::{Value, json};
+
+use super::Setup;
+use super::change::Change;
+use super::settings::{Format, Key, Setting};
+
+const K3S_DIR: &str = "/var/lib/rancher/k3s/agent/etc/containerd";
+const RUNC_SHIM: &str = "io.containerd.runc.v2";
+
+/// The one that is in use, or else the one for the version that k3s writes.
+pub fn k3s_template() -> PathBuf {
+    let [newer, older] =
+        ["config-v3.toml.tmpl", "config.toml.tmpl"].map(|name| Path::new(K3S_DIR).join(name));
+    let writes_v3 =
+        || read(&newer.with_file_name("config.toml")).is_ok_and(|config| config["version"] == 3);
+    if newer.exists() || !older.exists() && writes_v3() { newer } else { older }
+}
+
+pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
+    let usage = format!("Pods use it through a RuntimeClass with the handler {}.", setup.name);
+    if setup.config.extension().is_some_and(|extension| extension == "tmpl") {
+        return Ok((vec![extend_template(setup)?], vec![usage]));
+    }
+    let own = Format::Toml.parse(&setup.text()?)?;
+    let mut settings = Vec::new();
+    let version = match own["version"].as_u64() {
+        Some(version @ 2..) => version,
+        // containerd 1 and 2 both read version 2.
+        None if own == json!({}) => {
+            settings.push((Key::new(&["version"]), 2.into()));
+            2
+        }
+        _ => bail!(
+            "it is not of version 2 or 3; replace it with the output of `containerd config dump`"
+        ),
+    };
+    let mut disabled =
+        own["disabled_plugins"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    ensure!(
+        !disabled.any(|plugin| plugin.ends_with("cri")),
+        "it disables the CRI plugin, so no pod runs here; enable that first"
+    );
+
+    let cri = cri_key(version);
+    let mut documents = vec![own.clone()];
+    for (path, import) in imports(&own, setup.config) {
+        // containerd 1 takes a plugin's whole section from the last file that has one.
+        ensure!(
+            version > 2 || cri.get(&import).is_null(),
+            "{} is imported, and would replace the CRI settings; give it as --config",
+            path.display()
+        );
+        documents.push(import);
+    }
+    // A file that lists runtimes replaces the built-in list.
+    if documents.iter().all(|document| cri.join(&["runtimes"]).get(document).is_null()) {
+        settings.push((cri.join(&["runtimes", "runc", "runtime_type"]), RUNC_SHIM.into()));
+    }
+    settings.extend(runtime_settings(setup, &cri, &documents));
+    if setup.default {
+        settings.push((cri.join(&["default_runtime_name"]), setup.name.into()));
+    }
+    Ok((vec![Change::Settings(setup.config.into(), Format::Toml, settings)], vec![usage]))
+}
+
+fn cri_key(version: u64) -> Key {
+    let plugin =
+        if version == 2 { "io.containerd.grpc.v1.cri" } else { "io.containerd.cri.v1.runtime" };
+    Key::new(&["plugins", plugin, "containerd"])
+}
+
+/// runc's settings, such as `SystemdCgroup`, and then ours.
+fn runtime_settings(setup: &Setup, cri: &Key, documents: &[Value]) -> Vec<Setting> {
+    let (runtimes, ours) = (cri.join(&["runtimes"]), cri.join(&["runtimes", setup.name]));
+    let last = |key: Key| {
+        documents.iter().rev().map(|document| key.get(document)).find(|value| !value.is_null())
+    };
+    let default = last(cri.join(&["default_runtime_name"])).and_then(Value::as_str);
+    let models =
+        default.into_iter().chain(["runc"]).filter_map(|name| last(runtimes.join(&[name])));
+    let model = models
+        .into_iter()
+        .find(|runtime| runtime["runtime_type"].as_str().is_none_or(|shim| shim == RUNC_SHIM));
+    let mut runtime = model.filter(|model| model.is_object()).cloned().unwrap_or(json!({}));
+    if !runtime["options"].is_object() {
+        runtime["options"] = json!({});
+    }
+    runtime["options"]["BinaryName"] = setup.program.into();
+    runtime["runtime_type"] = RUNC_SHIM.into();
+    // A pod must not write CDI names or an engine's keys. Container annotations are a device plugin's.
+    runtime["pod_annotations"] = json!(["gpushim/*"]);
+    runtime["container_annotations"] = json!(["cdi.k8s.io/*"]);
+    ours.flatten(&runtime)
+}
+
+fn imports(config: &Value, path: &Path) -> Vec<(PathBuf, Value)> {
+    let patterns = config["imports"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let matching = |pattern: PathBuf| {
+        let glob = Glob::new(&pattern.file_name().unwrap_or_default().to_string_lossy());
+        let names = names_in(pattern.parent().unwrap_or(&pattern))
+            .into_iter()
+            .filter(move |name| glob.matches(name));
+        names.map(move |name| pattern.with_file_name(name))
+    };
+    let files =
+        patterns.map(|pattern| path.parent().unwrap_or(path).join(pattern)).flat_map(matching);
+    files
+        .filter(|file| file != path)
+        .filter_map(|file| read(&file).ok().map(|import| (file, import)))
+        .collect()
+}
+
+fn read(path: &Path) -> Result<Value> {
+    Format::Toml.parse(&fs::read_to_string(path)?)
+}
+
+fn extend_template(setup: &Setup) -> Result<Change> {
+    ensure!(
+        !setup.default,
+        "k3s makes only the runtimes that it knows its default; leave out --default"
+    );
+    let Ok(generated) = read(&setup.config.with_file_name("config.toml")) else {
+        bail!(
+            "k3s has written no config.toml beside it to take runc's options from; start k3s once"
+        );
+    };
+    let cri = cri_key(if setup.config.ends_with("config-v3.toml.tmpl") { 3 } else { 2 });
+    let existing = cri.join(&["runtimes", setup.name]).get(&generated);
+    ensure!(
+        existing.is_null() || existing["options"]["BinaryName"] == setup.program,
+        "k3s defines a runtime {0} itself, and a second would stop it; remove that runtime's program, \
+         or give a RuntimeClass {0} the handler gpushim",
+        setup.name
+    );
+    let base = Some(setup.text()?)
+        .filter(|text| !text.trim().is_empty())
+        .unwrap_or("{{ template \"base\" . }}\n".into());
+    let tables = Format::Toml.edit("", &runtime_settings(setup, &cri, &[generated]))?;
+    Ok(Change::Text(setup.config.into(), format!("{base}\n{tables}")))
+}
