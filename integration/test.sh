@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 . integration/scripts/tools.sh
 
-need_packages gcc libc6-dev busybox-static crun curl iproute2 iptables jq musl-tools openssl runc util-linux
+need_packages gcc libc6-dev busybox-static crun curl iproute2 iptables jq musl-tools openssl rpm runc util-linux
 need_rust
 need_cni_plugins
 need_docker
@@ -13,6 +13,7 @@ need_vm
 need_kubernetes
 unpack slurm trixie install slurm-client slurmctld slurmd
 unpack podman bookworm install podman slirp4netns uidmap
+unpack rootless bookworm download rootlesskit
 unpack loaders bookworm download libegl1 libglvnd0 libvulkan1 ocl-icd-libopencl1
 
 cargo build --locked --workspace

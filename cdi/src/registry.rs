@@ -129,6 +129,12 @@ impl Registry {
         self.definitions.iter().map(|(name, known)| (name.as_str(), self.file_of(name, known)))
     }
 
+    /// The two files that make one of `names` unusable.
+    pub fn conflict_over(&self, name: &str) -> Option<(&Path, &Path)> {
+        let (first, second) = self.definitions.get(name)?.conflict?;
+        Some((&self.files[first].path, &self.files[second].path))
+    }
+
     /// `None` if no file defines the name, and an error if two do.
     pub fn file_for(&self, name: &QualifiedName) -> Option<Result<&SpecFile>> {
         let (key, known) = self.definitions.get_key_value(&name.to_string())?;

@@ -35,7 +35,7 @@ mount --bind "$ENROOT_ROOTFS" "$ENROOT_ROOTFS"
 } | mount_lines
 
 : >"$ENROOT_MOUNTS"
-for hook in /etc/enroot/hooks.d/*.sh "${HOME-}"/.config/enroot/hooks.d/*.sh; do
+for hook in /etc/enroot/hooks.d/*gpushim.sh "${HOME-}"/.config/enroot/hooks.d/*.sh; do
   if [ -x "$hook" ]; then "$hook"; fi
 done
 mount_lines <"$ENROOT_MOUNTS"

@@ -26,6 +26,7 @@ root = "{SCRATCH}/containerd"
   # Root here may lack CAP_SYS_RESOURCE.
   restrict_oom_score_adj = true
   disable_hugetlb_controller = true
+  cni.bin_dir = "/opt/cni/bin"
 
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
   runtime_type = "io.containerd.runc.v2"

@@ -1,29 +1,60 @@
 //! A real Docker daemon on a simulated node, with gpushim as a runtime.
 
 use std::path::Path;
-use std::process::Command;
+use std::process::{Child, Command};
 
 use anyhow::{Context, Result};
 use serde_json::json;
 
+use crate::node;
 use crate::shell::{Outcome, SCRATCH, command, link, on_path, run, start_daemon, write};
+use crate::user::User;
 
 pub const IMAGE: &str = "test-image";
 
-/// Starts the daemon, which ends with the node, and imports `image` as `IMAGE`.
+pub const CONFIG: &str = "/etc/docker/daemon.json";
+
+/// Sets the daemon up with gpushim, starts it, and imports `image` as `IMAGE`.
 pub fn start(image: &Path) -> Result<()> {
+    configure()?;
+    run("gpushimctl install docker")?;
+    start_as_configured(image).map(drop)
+}
+
+/// Writes a configuration that knows nothing of gpushim.
+pub fn configure() -> Result<()> {
     let legacy =
         on_path("iptables-legacy").context("iptables is missing; run integration/test.sh")?;
     link(legacy, "/usr/local/sbin/iptables")?;
     let settings = json!({
-        "data-root": format!("{SCRATCH}/docker"),
-        "exec-opts": ["native.cgroupdriver=cgroupfs"],
-        "runtimes": { "gpushim": { "path": "/usr/local/bin/gpushim" } },
+    "data-root": format!("{SCRATCH}/docker"),
+    "exec-opts": ["native.cgroupdriver=cgroupfs"],
     });
-    write("/etc/docker/daemon.json", settings.to_string())?;
-    start_daemon(&mut command("dockerd"), || docker("version").succeed().is_ok())?;
+    write(CONFIG, format!("{settings:#}\n"))
+}
 
-    docker(&format!("import {} {IMAGE}", archive(image)?)).succeed().map(drop)
+/// The daemon ends with the node at the latest.
+pub fn start_as_configured(image: &Path) -> Result<Child> {
+    let (daemon, _) =
+        start_daemon(&mut command("dockerd"), || docker("version").succeed().is_ok())?;
+    docker(&format!("import {} {IMAGE}", archive(image)?)).succeed().map(|_| daemon)
+}
+
+/// Starts a daemon of `user`'s own, as `dockerd-rootless.sh` does, and imports `image`.
+pub fn start_rootless(image: &Path, user: &User) -> Result<()> {
+    node::add_packages("podman")?;
+    node::add_packages("rootless")?;
+    node::char_device("/dev/net/tun", 10, 200)?;
+    let mut daemon = user.command(
+        "rootlesskit --net=slirp4netns --copy-up=/etc --copy-up=/run --propagation=rslave sh -c",
+    );
+    daemon.arg("rm -f /run/docker /run/containerd; exec dockerd --rootless --bridge none --iptables=false --storage-driver vfs");
+    start_daemon(&mut daemon, || rootless(user, "version").succeed().is_ok())?;
+    rootless(user, &format!("import {} {IMAGE}", archive(image)?)).succeed().map(drop)
+}
+
+pub fn rootless(user: &User, words: &str) -> Command {
+    user.command(&format!("docker --host unix:///run/user/{}/docker.sock {words}", User::ID))
 }
 
 /// The path of a tar file that holds `image`.

@@ -6,11 +6,15 @@ use anyhow::Result;
 
 use crate::machines::Machine;
 use crate::node;
-use crate::shell::{SCRATCH, background, command, run, start_daemon, write};
+use crate::shell::{SCRATCH, background, command, link, run, start_daemon, write};
 use crate::user::User;
 
 pub fn start(machine: &Machine, constrain_devices: bool) -> Result<()> {
     node::add_packages("slurm")?;
+    // Debian's alternatives would make these.
+    for name in ["slurmctld", "slurmd", "slurmstepd"] {
+        link(format!("{name}-wlm"), format!("/usr/sbin/{name}"))?;
+    }
     run("hostname node")?;
     write("/etc/hosts", "127.0.0.1 localhost\n198.51.100.37 node\n")?;
     let (dir, gpus) = (format!("{SCRATCH}/slurm"), machine.gpus.len());
@@ -43,5 +47,12 @@ pub fn start(machine: &Machine, constrain_devices: bool) -> Result<()> {
 }
 
 pub fn srun(user: &User, words: &str) -> Command {
-    user.command(&format!("timeout 60 srun {words}"))
+    // A job inherits everything, and srun mixes the tasks' lines once they are long.
+    let kept = format!(
+        "PATH={} HOME={} XDG_RUNTIME_DIR=/run/user/{}",
+        node::PATH,
+        user.home.display(),
+        User::ID
+    );
+    user.command(&format!("env -i {kept} timeout 60 srun {words}"))
 }

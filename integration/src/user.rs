@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::{SCRATCH, command, write};
+use crate::shell::{command, mount, write};
 
 pub struct User {
     pub home: PathBuf,
@@ -18,7 +18,8 @@ impl User {
     pub const ID: u32 = 4242;
 
     pub fn add() -> Result<Self> {
-        let (name, id, home) = (Self::NAME, Self::ID, format!("{SCRATCH}/home"));
+        let (name, id, home) = (Self::NAME, Self::ID, String::from("/var/home"));
+        mount("tmpfs", &home, "mode=755")?;
         for (file, line) in [
             ("passwd", format!("{name}:x:{id}:{id}::{home}:/bin/sh")),
             ("group", format!("{name}:x:{id}:")),

@@ -53,9 +53,9 @@ put_back() {
 # configure install|uninstall OPTION...: restarts the engine only if its file changes.
 configure() {
   set -- "$BIN_DIR/gpushimctl" "$@" "$ENGINE" ${ENGINE_CONFIG:+--config "$ENGINE_CONFIG"}
-  planned=$(on_node "$@" --dry-run --json)
+  changed=$(on_node "$@" --dry-run --json | jq 'any(.changed != [])')
   # The mark outlives us, should we die before the restart.
-  if echo "$planned" | jq -e 'any(.changed != [])' >/dev/null; then on_node touch $state/restart; fi
+  if [ "$changed" = true ]; then on_node touch $state/restart; fi
   on_node "$@"
   on_node test -e $state/restart || return 0
   case $ENGINE in
@@ -69,10 +69,10 @@ configure() {
 # label JSON: makes these our labels on the node. One that the node had before is not ours to remove.
 label() {
   case $LABELS in
-  nfd) echo "$1" | jq -r 'to_entries[] | "\(.key)=\(.value)"' | put $features 644 ;;
+  nfd) printf %s "$1" | jq -r 'to_entries[] | "\(.key)=\(.value)"' | put $features 644 ;;
   api)
     node=$(api "/api/v1/nodes/$NODE") || return
-    patch=$(echo "$node" | jq -c --argjson wanted "$1" '
+    patch=$(printf %s "$node" | jq -c --argjson wanted "$1" '
       (.metadata.annotations["gpushim/labels"] // "" | split(",")) as $ours
       | (.metadata.labels // {}) as $now
       | [$wanted | keys[] | select(. as $key | $now[$key] == null or ($ours | index($key)))] as $mine
@@ -95,7 +95,7 @@ set_up() {
 
 tear_down() {
   # With no answer from the API server, this is more likely a reboot than a removal.
-  api "$daemonset" | jq -e .metadata.deletionTimestamp >/dev/null || return 0
+  [ -n "$(api "$daemonset" | jq -r '.metadata.deletionTimestamp // ""')" ] || return 0
   configure uninstall
   [ "$LABELS" != api ] || label '{}'
   put_back gpushim-labels

@@ -43,6 +43,15 @@ pub fn build(machine: &Machine, cgroups: &[Cgroup]) -> Result<()> {
     write(CONFIG, config())
 }
 
+/// Takes gpushim off the node, for a test of what puts it there.
+pub fn remove_product() -> Result<()> {
+    for program in ["/usr/local/bin/gpushim", "/usr/local/bin/gpushimctl"] {
+        nix::mount::umount(program)?;
+        fs::remove_file(program)?;
+    }
+    Ok(fs::remove_dir_all("/etc/gpushim")?)
+}
+
 pub fn add_hardware(machine: &Machine) -> Result<()> {
     sysfs::add_devices(machine)?;
     if !machine.gpus.is_empty() {
@@ -84,7 +93,10 @@ pub fn tool(name: &str) -> Result<PathBuf> {
 /// Installs the packages that were unpacked as `name` on this node alone.
 pub fn add_packages(name: &str) -> Result<()> {
     let dir = tool(name)?;
-    for (part, clash) in [("usr", "--remove-destination"), ("etc", "--no-clobber")] {
+    for (part, clash) in [("usr", "--remove-destination"), ("etc", "--no-clobber")]
+        .into_iter()
+        .filter(|(part, _)| dir.join(part).exists())
+    {
         command(&format!("cp -dR --preserve=mode {clash}"))
             .arg(dir.join(part))
             .arg("/")

@@ -50,6 +50,8 @@ pub(super) fn drm_device(dir: &Path, number: u64) -> Result<()> {
 pub fn pci_device(address: &str, slot: &Slot) -> Result<PathBuf> {
     let dir = Path::new("/sys/devices").join(&slot.bridges).join(address);
     write(dir.join("numa_node"), format!("{}\n", slot.numa_node))?;
+    write(dir.join("max_link_speed"), "16.0 GT/s PCIe\n")?;
+    write(dir.join("max_link_width"), "16\n")?;
     link(&dir, Path::new("/sys/bus/pci/devices").join(address))?;
     Ok(dir)
 }

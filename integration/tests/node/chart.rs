@@ -1,10 +1,7 @@
 use gpushim_integration::containerd::{self, CONFIG};
 use gpushim_integration::kubernetes::{self, NODE, Pod, container, kubectl, with_cluster};
-use nix::mount::umount;
 
 use crate::support::*;
-
-const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
 
 /// What packaging/Containerfile makes, from this machine's own files.
 fn agent_image() -> Result<std::path::PathBuf> {
@@ -35,11 +32,7 @@ fn helm(words: &str) -> Result<String> {
 #[test]
 fn the_chart_sets_a_tainted_node_up_and_leaves_it_as_it_was() {
     on_node(Pairs4, || {
-        for program in ["/usr/local/bin/gpushim", "/usr/local/bin/gpushimctl"] {
-            umount(program)?;
-            fs::remove_file(program)?;
-        }
-        fs::remove_dir_all("/etc/gpushim")?;
+        node::remove_product()?;
         containerd::configure()?;
         let mut engine = kubernetes::start(&image::small()?)?;
         containerd::import(&agent_image()?, "gpushim:0.1.0")?;
@@ -96,6 +89,8 @@ fn the_chart_sets_a_tainted_node_up_and_leaves_it_as_it_was() {
         );
         helm(&format!("{install} --set config.defaults.rdma=auto,{network}"))?;
         wait_until("the configuration is there", || Path::new(node::CONFIG).exists())?;
+        assert_has(&fs::read_to_string(CONFIG)?, "runtimes.gpushim");
+        assert_eq!(restarts(), 1);
         kubernetes::start_plugin("--shares 2")?;
         let pod = Pod::new("job", &[container("main", 1)]).create()?;
         let report = pod.report("main")?;

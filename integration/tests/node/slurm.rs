@@ -26,6 +26,8 @@ fn reports(output: &str) -> Result<Vec<Report>> {
 /// Starts Slurm and a job that holds one GPU. Returns that GPU's UUID.
 fn start_with_a_neighbour(user: &User, constrain: bool) -> Result<Vec<String>> {
     run("gpushimctl install slurm")?;
+    // First, as Slurm's packages bring the newer C library.
+    podman::install(&image::small()?, Some(user))?;
     slurm::start(&Pairs4.machine(), constrain)?;
     let mut holder = srun(user, "--gpus=1 sh -c");
     let script = format!(
@@ -74,7 +76,6 @@ fn each_task_gets_its_own_gpu_with_no_device_cgroup() {
             "{listed}"
         );
 
-        podman::install(&image::small()?, Some(&user))?;
         let words = format!(
             "--gpus=1 podman --runtime /usr/local/bin/gpushim run --rm --env SLURM_JOB_ID --env CUDA_VISIBLE_DEVICES {IMAGE} probe"
         );
@@ -115,8 +116,6 @@ fn each_task_gets_its_own_gpu_and_with_task_sharing_its_peers() {
             srun(&user, "-n2 --gpus-per-task=1 gpushimctl explain --peers all").succeed()?;
         assert_has(&explained, "--gres-flags=allow-task-sharing");
         assert!(!Path::new("/run/gpushim/inventory.json").exists());
-
-        podman::install(&image::small()?, Some(&user))?;
         let words = format!(
             "--gpus=2 podman --runtime /usr/local/bin/gpushim run --rm --annotation gpushim/gpus=all {IMAGE} probe"
         );

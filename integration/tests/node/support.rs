@@ -13,6 +13,8 @@ pub use gpushim_integration::user::User;
 pub use gpushim_integration::{image, node};
 pub use serde_json::{Value, json};
 
+pub const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
+
 /// A container of the small image with these `gpushim/` annotations.
 pub fn asking(requests: &str) -> Result<Bundle> {
     let bundle = Bundle::new(&image::small()?)?;

@@ -72,7 +72,6 @@ fn the_list_may_be_given_as_mounts() {
 fn docker_gpus_works_with_the_toolkit_gone_or_still_there() {
     on_node(Pairs4, || {
         const HOOK: &str = "/usr/local/bin/nvidia-container-runtime-hook";
-        link("gpushim", HOOK)?;
         docker::start(&image::small()?)?;
         let run = |options: &str| docker(&format!("run --rm {options} {IMAGE} probe"));
         let cuda = |gpus: &str| {

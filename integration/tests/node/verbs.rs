@@ -80,6 +80,28 @@ fn two_users_containers_pass_rdma_cores_and_perftests_programs() {
         assert_traffic(&client.script(&connect)?.run()?);
 
         client.script("sleep 600")?.start("gpushim")?;
+        let sent = |words: &str| {
+            let readings =
+                run(&format!("gpushimctl inspect {} --watch --json {words}", client.id))?;
+            let rates = readings
+                .lines()
+                .filter_map(|line| serde_json::from_str::<Vec<Value>>(line).ok())
+                .flatten();
+            anyhow::Ok(
+                rates
+                    .filter(|rate| rate["device"] == "rxe0")
+                    .filter_map(|rate| rate["transmit"].as_f64())
+                    .reduce(f64::max),
+            )
+        };
+        assert_eq!(sent("--count 1")?, Some(0.0));
+        let load = "ib_write_bw -F -x 1 -s 64K -D 8 -p 7001";
+        let (mut receiver, _) = background(&mut exec(&server, load)?)?;
+        background(&mut exec(&client, &format!("until {load} 192.0.2.1; do sleep 0.5; done"))?)?;
+        wait_until("the watch shows traffic", || {
+            sent("--count 1").is_ok_and(|bits| bits > Some(1e6))
+        })?;
+        receiver.wait()?;
         background(&mut exec(&server, &serve)?)?;
         assert_traffic(&exec(&client, &connect)?.succeed()?);
         let listed = exec(&client, "ibv_devices; verbs-probe --size 1")?.succeed()?;

@@ -63,7 +63,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 }
 
 /// A container as the engines make it by default.
-fn typical_container(host_network: bool) -> Result<Container> {
+pub fn typical_container(host_network: bool) -> Result<Container> {
     let bundle = json!({
         "root": { "path": "rootfs" },
         "mounts": [

@@ -26,6 +26,9 @@ pub struct Args {
     /// The folder to write to, or - to print the GPUs' spec. [default: the last of cdi_dirs]
     #[arg(long, short, value_name = "DIR")]
     output: Option<PathBuf>,
+    /// Print the files that were written as JSON.
+    #[arg(long)]
+    json: bool,
 }
 
 const EXAMPLES: &str = "Examples:
@@ -47,6 +50,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         specs.iter().any(|(_, spec)| spec.is_some()),
         "this node has no GPU and no RDMA device"
     );
+    let mut written = Vec::new();
     for (kind, spec) in specs {
         let path = dir.join(format!("gpushim-{}.json", kind.replace('/', "-")));
         let Some(spec) = spec else {
@@ -57,13 +61,13 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         fs::create_dir_all(dir)
             .and_then(|()| files::replace(&path, text.as_bytes(), Access::PUBLIC))
             .with_context(|| format!("cannot write {}", path.display()))?;
-        output::line(&format!(
-            "{}: {} names of the kind {kind}",
-            path.display(),
-            spec.devices.len()
-        ))?;
+        written.push(path);
     }
-    Ok(())
+    if args.json {
+        output::json(&written)
+    } else {
+        written.iter().try_for_each(|path| output::line(&format!("wrote {}", path.display())))
+    }
 }
 
 fn gpu_spec(kind: &str, config: &Config) -> Result<Option<Spec>> {

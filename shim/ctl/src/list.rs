@@ -18,13 +18,6 @@ use serde::Serialize;
 
 use crate::output;
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Print JSON.
-    #[arg(long)]
-    json: bool,
-}
-
 #[derive(Serialize)]
 struct Listing {
     driver: Option<String>,
@@ -79,7 +72,7 @@ struct CdiRow {
     file: PathBuf,
 }
 
-pub fn run(args: &Args, config: &Config) -> Result<()> {
+pub fn run(json: bool, config: &Config) -> Result<()> {
     let vendor = Vendor::of_node();
     // The rest of the node is worth showing when the driver is broken; the failure comes last.
     let ((gpus, driver), failure) = match vendor.read(config) {
@@ -116,7 +109,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     }
     listing.problems.extend(registry.problems().iter().map(ToString::to_string));
 
-    if args.json { output::json(&listing) } else { print(listing) }?;
+    if json { output::json(&listing) } else { print(listing) }?;
     failure.map_or(Ok(()), Err)
 }
 

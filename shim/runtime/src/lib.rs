@@ -13,7 +13,7 @@ pub mod record;
 pub mod request;
 pub mod specs;
 pub mod state;
-mod subprocess;
+pub mod subprocess;
 
 use anyhow::Result;
 use gpushim_config::Config;

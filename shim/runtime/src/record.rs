@@ -1,4 +1,4 @@
-//! What we added to each container, kept for `exec`: engines build an exec's process from their own
+//! What we added to each container, kept for `inspect` and `exec`: engines build an exec's process from their own
 //! copy of the configuration, which has none of it.
 
 use std::fs;
@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::container::Container;
 use crate::node::names_in;
-use crate::plan::Plan;
 use crate::plan::visibility::Visibility;
+use crate::plan::{Decision, Plan};
 use crate::state;
 
 const FORMAT: u32 = 1;
@@ -22,6 +22,11 @@ const FORMAT: u32 = 1;
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Record {
     format: u32,
+    pub id: String,
+    /// The low-level runtime and its `--root`, which know the container's process.
+    pub runtime: PathBuf,
+    pub runtime_root: Option<PathBuf>,
+    pub decisions: Vec<Decision>,
     /// The container's `config.json`.
     config: PathBuf,
     pub env: Vec<Variable>,
@@ -39,7 +44,13 @@ pub struct Variable {
 }
 
 impl Record {
-    pub fn new(plan: &Plan, container: &Container, config: &Path) -> Result<Self> {
+    pub fn new(
+        id: &str,
+        runtime: (&Path, Option<&Path>),
+        plan: &Plan,
+        container: &Container,
+        config: &Path,
+    ) -> Result<Self> {
         let mut added = Env::default();
         added.set_all(&plan.edits.env);
         let env = added.0.iter().map(|entry| Env::split(entry)).map(|(name, after)| Variable {
@@ -49,6 +60,10 @@ impl Record {
         });
         Ok(Self {
             format: FORMAT,
+            id: id.into(),
+            runtime: runtime.0.into(),
+            runtime_root: runtime.1.map(std::path::absolute).transpose()?,
+            decisions: plan.decisions.clone(),
             config: std::path::absolute(config)?,
             env: env.collect(),
             visibility: plan.visibility.clone(),
@@ -86,6 +101,11 @@ impl Records {
 
     fn path(&self, id: &str) -> PathBuf {
         self.dir().join(self.key(id))
+    }
+
+    /// Those under every root.
+    pub fn all(&self) -> Vec<Record> {
+        names_in(self.dir()).iter().filter_map(|name| read(&self.dir().join(name)).ok()?).collect()
     }
 
     pub fn has(&self, id: &str) -> bool {

@@ -13,13 +13,17 @@ use anyhow::{Context, Result, ensure};
 use fnv::FnvHasher;
 use nix::unistd::{AccessFlags, access, geteuid};
 
+use crate::node::in_user_namespace;
+
 /// The node's own state. Anyone may read the inventory in it.
 pub const NODE_DIR: &str = "/run/gpushim";
 
 /// This caller's folder, which need not exist yet.
 pub fn dir() -> Result<PathBuf> {
-    // Not the user ID alone: a rootless engine starts us as root of a user namespace.
-    if geteuid().is_root() && access("/run", AccessFlags::W_OK).is_ok() {
+    // Not the user ID alone: a rootless engine starts us as root of a user namespace, and may have
+    // given that a /run of its own.
+    let is_hosts_root = || !in_user_namespace() || outer_uid() == "0";
+    if geteuid().is_root() && access("/run", AccessFlags::W_OK).is_ok() && is_hosts_root() {
         return Ok(NODE_DIR.into());
     }
     let runtime_dir = env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);

@@ -34,6 +34,7 @@ fn node(minors: &[u32]) -> Inventory {
             card: address(index),
             order: index as u32,
             links: vec![address(index ^ 1)],
+            links_to_switch: 0,
             domain: None,
             mig: None,
         },

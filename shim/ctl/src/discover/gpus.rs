@@ -37,6 +37,7 @@ fn describe(device: &Device) -> Result<Vec<GpuFacts>> {
         minor: device.minor_number()?,
         order: 0,
         links: Vec::new(),
+        links_to_switch: 0,
         domain: None,
         mig: None,
     };
@@ -53,12 +54,11 @@ fn describe(device: &Device) -> Result<Vec<GpuFacts>> {
         }
         if ends_at_switch(device, number).unwrap_or(false) {
             gpu.domain = Some(0);
+            gpu.links_to_switch += 1;
         } else if let Ok(remote) = link.remote_pci_info() {
             gpu.links.extend(remote.bus_id.parse::<gpushim_config::PciAddress>());
         }
     }
-    gpu.links.sort();
-    gpu.links.dedup();
     Ok(vec![gpu])
 }
 

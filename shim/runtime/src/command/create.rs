@@ -35,7 +35,7 @@ pub fn prepare(
     let records = Records::under(line.root);
     let earlier = records.as_ref().ok().filter(|records| records.has(target.id));
     // The runtime will refuse an ID that is in use, and its container must keep its record.
-    if earlier.is_some() && runtime.has_container(target.id, line) {
+    if earlier.is_some() && runtime.state(target.id, line.root).is_some() {
         return Ok(());
     }
     if let Some(records) = earlier {
@@ -63,7 +63,9 @@ pub fn prepare(
              later, or a current crun or youki",
             runtime.0.display()
         );
-        edit(target.id, &plan, &container, &bundle, &records?)?;
+        let record =
+            Record::new(target.id, (&runtime.0, line.root), &plan, &container, bundle.path())?;
+        edit(&record, &plan, &container, &bundle, &records?)?;
         if line.systemd_cgroup {
             link_for_systemd(&plan);
         }
@@ -73,7 +75,7 @@ pub fn prepare(
 }
 
 fn edit(
-    id: &str,
+    record: &Record,
     plan: &Plan,
     container: &Container,
     bundle: &Bundle,
@@ -85,8 +87,11 @@ fn edit(
         anyhow::Ok(document)
     };
     let document = edited().with_context(|| format!("cannot edit {}", bundle.path().display()))?;
-    records.write(id, &Record::new(plan, container, bundle.path())?)?;
-    bundle.save(document).with_context(|| cannot_write(bundle)).inspect_err(|_| records.remove(id))
+    records.write(&record.id, record)?;
+    bundle
+        .save(document)
+        .with_context(|| cannot_write(bundle))
+        .inspect_err(|_| records.remove(&record.id))
 }
 
 fn cannot_write(bundle: &Bundle) -> String {

@@ -16,7 +16,7 @@ use gpushim_config::Config;
 use self::line::{CommandLine, Verb};
 use self::log::Log;
 pub use self::log::one_line;
-use self::runtime::Runtime;
+pub use self::runtime::Runtime;
 use crate::hook::{self, Hook, enroot, toolkit};
 use crate::net::Ledger;
 use crate::record::Records;
@@ -69,7 +69,7 @@ fn release_pods_links(id: &str, line: &CommandLine, runtime: &Runtime) -> Result
     // The runtime may yet refuse to delete a container that is running.
     if !records.has(id)
         && Ledger::has_links_of(&records.state_dir, &owner)
-        && runtime.has_stopped(id, line)
+        && runtime.state(id, line.root).is_some_and(|state| state["status"] == "stopped")
     {
         Ledger::open(&records.state_dir)?.release(Some(&owner))?;
     }

@@ -60,18 +60,10 @@ impl Runtime {
             .with_context(|| format!("cannot run {}", self.0.display()))
     }
 
-    pub fn has_container(&self, id: &str, line: &CommandLine) -> bool {
-        self.state(id, line).is_some()
-    }
-
-    pub fn has_stopped(&self, id: &str, line: &CommandLine) -> bool {
-        let state = self.state(id, line).and_then(|text| serde_json::from_str::<Value>(&text).ok());
-        state.is_some_and(|state| state["status"] == "stopped")
-    }
-
-    fn state(&self, id: &str, line: &CommandLine) -> Option<String> {
-        let root = line.root.iter().flat_map(|root| ["--root".as_ref(), root.as_os_str()]);
-        self.ask(root.chain(["state".as_ref(), id.as_ref()]))
+    /// `None` if it knows no such container.
+    pub fn state(&self, id: &str, root: Option<&Path>) -> Option<Value> {
+        let root = root.iter().flat_map(|root| ["--root".as_ref(), root.as_os_str()]);
+        serde_json::from_str(&self.ask(root.chain(["state".as_ref(), id.as_ref()]))?).ok()
     }
 
     /// Whether it acts on `linux.netDevices`, which older runtimes ignore in silence.

@@ -72,6 +72,7 @@ fn read_facts(node: &str) -> Option<GpuFacts> {
         minor,
         order: node.parse().ok()?,
         links: Vec::new(),
+        links_to_switch: 0,
         // One number says what 4,000 link files would, on a node of 64 partitions. Those of a card
         // that is in no hive are still joined to each other.
         domain: number("hive_id").or(id),

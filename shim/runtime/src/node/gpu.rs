@@ -36,6 +36,15 @@ impl Vendor {
         }
     }
 
+    /// What joins `gpu` to the GPUs that it is linked to.
+    pub fn link_name(self, gpu: &GpuFacts) -> &'static str {
+        match self {
+            Self::Amd => "XGMI",
+            Self::Nvidia if gpu.domain.is_some() => "NVSwitch",
+            Self::Nvidia => "NVLink",
+        }
+    }
+
     /// The CDI kind of its own toolkit, and the resource name of its device plugin.
     pub fn kind(self) -> &'static str {
         match self {
@@ -106,8 +115,9 @@ pub struct GpuFacts {
     pub minor: u32,
     /// Sorts GPUs as the vendor's compute library counts them.
     pub order: u32,
-    /// The GPUs that its NVLinks end at.
+    /// For each NVLink that ends at a GPU, that GPU.
     pub links: Vec<PciAddress>,
+    pub links_to_switch: usize,
     /// Shared by the GPUs that NVSwitch or an XGMI hive joins, each to every other.
     pub domain: Option<u64>,
     pub mig: Option<Mig>,

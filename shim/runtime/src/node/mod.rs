@@ -86,11 +86,7 @@ impl Inventory {
                 .devices
                 .iter_mut()
                 .for_each(|device| device.open |= container.is_shared_by_tasks());
-            inventory.memlock = if has_capability(Capability::CAP_SYS_RESOURCE) {
-                RLIM_INFINITY
-            } else {
-                getrlimit(Resource::RLIMIT_MEMLOCK)?.1
-            };
+            inventory.memlock = memlock_ceiling()?;
         }
         if rdma
             || inventory.fabric.exclusive
@@ -100,6 +96,15 @@ impl Inventory {
         }
         Ok(inventory)
     }
+}
+
+/// The highest memlock limit that the caller can give.
+pub fn memlock_ceiling() -> Result<u64> {
+    Ok(if has_capability(Capability::CAP_SYS_RESOURCE) {
+        RLIM_INFINITY
+    } else {
+        getrlimit(Resource::RLIMIT_MEMLOCK)?.1
+    })
 }
 
 /// Whose GPUs the container is to have, if anyone's.
@@ -126,12 +131,12 @@ pub fn is_same_file(a: impl AsRef<Path>, b: impl AsRef<Path>) -> bool {
 }
 
 /// `access` honours the device cgroup, and unlike `open` it cannot wake a GPU for seconds.
-fn can_open(node: &Path) -> bool {
+pub fn can_open(node: &Path) -> bool {
     access(node, AccessFlags::R_OK | AccessFlags::W_OK).is_ok()
 }
 
 /// A capability's node is only ever read.
-fn can_read(node: &Path) -> bool {
+pub fn can_read(node: &Path) -> bool {
     access(node, AccessFlags::R_OK).is_ok()
 }
 

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use gpushim_cdi::{ContainerEdits, DeviceNode, Mount};
 use gpushim_config::{Config, Gpus, PciAddress};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use self::driver::DriverMount;
 pub use self::rdma::{obstacle as rdma_obstacle, usable as usable_rdma};
@@ -60,7 +60,7 @@ pub struct Plan {
     pub decisions: Vec<Decision>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Decision {
     pub subject: String,
     pub reason: String,

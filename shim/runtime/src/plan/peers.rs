@@ -7,7 +7,6 @@ use super::gpus::{describe, label};
 use super::{Inputs, Plan};
 use crate::allocation::job::Job;
 use crate::allocation::{Allocation, GpuSet, Holder};
-use crate::node::gpu::Vendor;
 
 pub(super) fn add(
     plan: &mut Plan,
@@ -38,11 +37,7 @@ pub(super) fn add(
     for &index in allocation.reach.difference(own).filter(is_whole) {
         let gpu = &all[index];
         let linked_to = own.iter().find(|own| all[**own].facts.is_linked_to(&gpu.facts));
-        let link = match (inputs.inventory.vendor, gpu.facts.domain) {
-            (Vendor::Amd, _) => "XGMI",
-            (Vendor::Nvidia, Some(_)) => "NVSwitch",
-            (Vendor::Nvidia, None) => "NVLink",
-        };
+        let link = inputs.inventory.vendor.link_name(&gpu.facts);
         let reason = match linked_to {
             Some(own) => format!("{asked}: {link} to GPU {}", label(*own, all)),
             None if asked.value == Peers::All => asked.to_string(),

@@ -62,7 +62,7 @@ pub fn is_loaded() -> bool {
     Path::new(PROC).join("version").exists()
 }
 
-pub(super) fn is_gpu_name(node: &str) -> bool {
+pub fn is_gpu_name(node: &str) -> bool {
     node.strip_prefix("nvidia").is_some_and(|minor| minor.parse::<u8>().is_ok())
 }
 

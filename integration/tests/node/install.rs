@@ -1,0 +1,249 @@
+//! `install`, `uninstall` and the packages.
+
+use gpushim_integration::docker::{self, IMAGE, docker};
+use gpushim_integration::podman::{self, podman};
+
+use crate::support::*;
+
+/// The manual's `run` and `exec`, through `engine`.
+fn assert_runs_and_execs(
+    engine: &dyn Fn(&str) -> std::process::Command,
+    options: &str,
+) -> Result<()> {
+    let annotations = "--annotation gpushim/gpus=3 --annotation gpushim/peers=nvlink";
+    engine(&format!(
+        "run --detach --name job --runtime gpushim {options} {annotations} {IMAGE} sleep 600"
+    ))
+    .succeed()?;
+    assert_has(&engine("exec job nvidia-smi").succeed()?, "GPU 1: NVIDIA A40");
+    let report: Report = engine("exec job probe").succeed()?.parse()?;
+    assert_eq!((report.gpu_minors(), report.cuda), (vec![2, 3], uuids(Pairs4, &[3])));
+    engine("kill job").succeed().map(drop)
+}
+
+/// Every file that an installer could touch, with its content.
+fn snapshot() -> Result<String> {
+    let dirs = "/etc/docker /etc/containers /etc/containerd /etc/crio /etc/enroot /etc/slurm /usr/local/bin /var/lib/gpushim /var/lib/rancher";
+    command("sh -c").arg(format!("find {dirs} -printf '%p %m %l\\n' -type f -size -99 -exec cat {{}} ';' 2>/dev/null; true")).succeed()
+}
+
+#[test]
+fn docker_and_podman_run_a_gpu_container_after_one_command() {
+    on_node(Pairs4, || {
+        let image = image::small()?;
+        docker::configure()?;
+        podman::install(&image, None)?;
+        let before = snapshot()?;
+        let output = run("gpushimctl install")?;
+        assert!(
+            output.contains("systemctl restart docker") && output.contains("podman: changed"),
+            "{output}"
+        );
+        docker::start_as_configured(&image)?;
+        assert_runs_and_execs(&docker, "")?;
+        assert_runs_and_execs(&|words| podman(None, words), "")?;
+        run("gpushimctl uninstall")?;
+        assert_eq!(snapshot()?, before);
+        Ok(())
+    });
+}
+
+#[test]
+fn rootless_docker_and_podman_do_too() {
+    on_node(Pairs4, || {
+        let (image, user) = (image::small()?, User::add()?);
+        podman::install(&image, Some(&user))?;
+        // Root's own state must not get in a user's way.
+        asking("gpus=0")?.run()?;
+        for engine in ["docker", "podman"] {
+            user.command(&format!("gpushimctl install {engine}")).succeed()?;
+        }
+        docker::start_rootless(&image, &user)?;
+        assert_runs_and_execs(&|words| docker::rootless(&user, words), "--network none")?;
+        assert_runs_and_execs(&|words| podman(Some(&user), words), "")?;
+        user.command("gpushimctl uninstall").succeed()?;
+        assert!(
+            !user.home.join(".config/docker/daemon.json").exists()
+                && !user.home.join(".config/containers/containers.conf.d").exists()
+        );
+        Ok(())
+    });
+}
+
+const CONTAINERD_3: &str = "version = 3 # ours\r\n\r\n[plugins.'io.containerd.cri.v1.runtime'.containerd]\r\n  default_runtime_name = 'nvidia'  # why\r\n  [plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.nvidia]\r\n    runtime_type = 'io.containerd.runc.v2'\r\n    pod_annotations = ['*']\r\n    options = { BinaryName = '/usr/bin/nvidia-container-runtime', SystemdCgroup = true }\r\n";
+const K3S: &str = "/var/lib/rancher/k3s/agent/etc/containerd";
+
+#[test]
+fn each_installer_keeps_the_rest_repeats_and_is_undone_to_the_byte() {
+    on_node(Plain, || {
+        write(
+            "/etc/docker/daemon.json",
+            "{\n\t\"features\": {\"cdi\": true},\n\t\"default-runtime\": \"nvidia\",\n\t\"runtimes\": {\"nvidia\": {\"path\": \"nvidia-container-runtime\"}}\n}",
+        )?;
+        write("/etc/containerd/config.toml", CONTAINERD_3)?;
+        write(format!("{K3S}/config.toml"), CONTAINERD_3)?;
+        write(
+            "/etc/crio/crio.conf.d/10-crio.conf",
+            "[crio.runtime.runtimes.crun]\nmonitor_path = '/usr/libexec/crio/conmon'\n",
+        )?;
+        write(
+            "/etc/slurm/oci.conf",
+            "# ours\nIgnoreFileConfigJson=false\nruntimerun = \"crun run\"",
+        )?;
+        write_program("/etc/enroot/hooks.d/98-nvidia.sh", "#!/bin/sh\n")?;
+        let before = snapshot()?;
+        for (words, file, parts) in [
+            (
+                "docker --name nvidia",
+                "/etc/docker/daemon.json",
+                &["\t\"features\": {\"cdi\": true},", "{\"path\": \"/usr/local/bin/gpushim\"}"][..],
+            ),
+            (
+                "containerd --default",
+                "/etc/containerd/config.toml",
+                &[
+                    "= \"gpushim\"  # why\r\n",
+                    "\nSystemdCgroup = true\r\n",
+                    "pod_annotations = [\"gpushim/*\"]",
+                ],
+            ),
+            (
+                "containerd --name nvidia",
+                "/etc/containerd/config.toml",
+                &[
+                    "= 'nvidia'  # why",
+                    "    pod_annotations = [\"gpushim/*\"]",
+                    "gpushim\", SystemdCgroup = true }",
+                ],
+            ),
+            (
+                "k3s",
+                &format!("{K3S}/config-v3.toml.tmpl"),
+                &[
+                    "{{ template \"base\" . }}\n",
+                    "v1.runtime\".containerd.runtimes.gpushim.options]",
+                    "SystemdCgroup = true",
+                ],
+            ),
+            (
+                "crio --default",
+                "/etc/crio/crio.conf.d/99-gpushim.conf",
+                &["default_runtime = \"gpushim\"", "monitor_path = \"/usr/libexec/crio/conmon\""],
+            ),
+            (
+                "podman --default",
+                "/etc/containers/containers.conf.d/50-gpushim.conf",
+                &["runtime = \"gpushim\""],
+            ),
+            (
+                "slurm",
+                "/etc/slurm/oci.conf",
+                &[
+                    "IgnoreFileConfigJson=false\n#runtimerun",
+                    "RunTimeRun=\"/usr/local/bin/gpushim ",
+                ],
+            ),
+            (
+                "enroot --config /etc/enroot",
+                "/etc/enroot/hooks.d/98-gpushim.sh",
+                &["exec /usr/local/bin/gpushim "],
+            ),
+        ] {
+            let earlier = snapshot()?;
+            assert_has(
+                &run(&format!("gpushimctl install {words} --dry-run"))?,
+                &format!("+++ {file}"),
+            );
+            assert_eq!(snapshot()?, earlier, "{words}");
+            run(&format!("gpushimctl install {words}"))?;
+            let text = fs::read_to_string(file)?;
+            parts.iter().for_each(|part| assert_has(&text, part));
+            assert_has(&run(&format!("gpushimctl install {words}"))?, "nothing to change");
+        }
+        assert_has(&snapshot()?, "98-nvidia.sh 644");
+        run("gpushimctl uninstall")?;
+        assert_eq!(snapshot()?, before);
+        Ok(())
+    });
+}
+
+#[test]
+fn uninstall_keeps_what_others_have_changed_since() {
+    on_node(Plain, || {
+        write("/run/managed/daemon.json", "{ \"default-runtime\": \"crun\" }")?;
+        link("/run/managed/daemon.json", docker::CONFIG)?;
+        run("gpushimctl install docker --default")?;
+        let mut settings: Value = serde_json::from_slice(&fs::read(docker::CONFIG)?)?;
+        settings["debug"] = true.into();
+        fs::write(docker::CONFIG, settings.to_string())?;
+        run("gpushimctl uninstall docker")?;
+        let left: Value = serde_json::from_slice(&fs::read("/run/managed/daemon.json")?)?;
+        assert_eq!(
+            (left, Path::new(docker::CONFIG).is_symlink()),
+            (json!({ "debug": true, "default-runtime": "crun" }), true)
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_broken_engine_configuration_is_reported_and_left_alone() {
+    on_node(Plain, || {
+        for (engine, text, cause) in [
+            ("docker", "{\"runtimes\": {},}", "not valid JSON"),
+            ("docker", "{\"runtimes\": []}", "runtimes is not an object"),
+            ("containerd", "version = 2\n[plugins", "not valid TOML: line 2"),
+            ("containerd", "version = 2\nplugins = 1", "plugins is not a table"),
+            ("containerd", "[plugins.cri]", "containerd config dump"),
+            (
+                "containerd",
+                "version = 2\ndisabled_plugins = ['io.containerd.grpc.v1.cri']",
+                "disables the CRI plugin",
+            ),
+        ] {
+            write("/etc/docker/own", text)?;
+            let before = snapshot()?;
+            assert_has(
+                &command(&format!("gpushimctl install {engine} --config /etc/docker/own"))
+                    .fail()?,
+                cause,
+            );
+            assert_eq!(snapshot()?, before);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_deb_starts_a_gpu_container_and_its_removal_leaves_docker_able_to_start() {
+    on_node(Pairs4, || {
+        node::remove_product()?;
+        let (out, image) = (scratch_dir("packages")?, image::small()?);
+        let programs = built("gpushim")?.with_file_name("");
+        let packages = command(&format!("{PACKAGING}/build.sh"))
+            .arg(programs)
+            .arg(&out)
+            .env("TMPDIR", SCRATCH)
+            .succeed()?;
+        let package = |suffix| packages.lines().find(|path| path.ends_with(suffix)).context(suffix);
+        assert_has(
+            &run(&format!("rpm --dbpath {SCRATCH}/rpm -qlp {}", package(".rpm")?))?,
+            "/usr/share/man/man1/gpushimctl-doctor.1.gz",
+        );
+        run(&format!("dpkg --no-triggers --install {}", package(".deb")?))?;
+        docker::configure()?;
+        let before = fs::read(docker::CONFIG)?;
+        run("gpushimctl install docker --default")?;
+        let mut daemon = docker::start_as_configured(&image)?;
+        let report: Report =
+            docker(&format!("run --rm --gpus device=1 {IMAGE} probe")).succeed()?.parse()?;
+        assert_eq!(report.cuda, uuids(Pairs4, &[1]));
+
+        run("dpkg --no-triggers --purge gpushim")?;
+        assert_eq!((fs::read(docker::CONFIG)?, on_path("gpushim")), (before, None));
+        run(&format!("kill {}", daemon.id()))?;
+        daemon.wait()?;
+        docker::start_as_configured(&image)?;
+        docker(&format!("run --rm {IMAGE} true")).succeed().map(drop)
+    });
+}
