@@ -8,9 +8,13 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
+use nix::dir::Dir;
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat, renameat};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, unlinkat};
+
+const DRAFT_PREFIX: &str = ".gpushim-draft-";
 
 /// Reads a regular file of at most `limit` bytes. A FIFO is refused, and never waited for.
 pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
@@ -54,7 +58,29 @@ impl Access {
 /// A name for what is about to be renamed into place. It is random, as process IDs repeat across
 /// the namespaces that can share one folder.
 pub fn draft_name() -> String {
-    format!(".gpushim-{:016x}", RandomState::new().hash_one(0))
+    format!("{DRAFT_PREFIX}{:016x}", RandomState::new().hash_one(0))
+}
+
+/// Removes the drafts in `dir` whose writers were killed. A live writer holds a lock on its own.
+pub fn sweep(dir: impl AsFd) {
+    const MAX_ENTRIES: usize = 10_000;
+    let flags = OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
+    let Ok(listing) = Dir::openat(&dir, ".", flags, Mode::empty()) else { return };
+    for entry in listing.into_iter().take(MAX_ENTRIES).flatten() {
+        let name = entry.file_name();
+        if name.to_bytes().starts_with(DRAFT_PREFIX.as_bytes())
+            && entry.file_type() == Some(nix::dir::Type::File)
+            && let Ok(draft) = openat(&dir, name, flags, Mode::empty()).map(File::from)
+            && draft.try_lock().is_ok()
+        {
+            let _ = unlinkat(&dir, name, UnlinkatFlags::NoRemoveDir);
+        }
+    }
+}
+
+/// As `sweep`, by path.
+pub fn sweep_at(dir: &Path) {
+    let _ = File::open(dir).map(sweep);
 }
 
 /// Writes `path` by rename, so that a reader sees the old content or the new.
@@ -66,10 +92,20 @@ pub fn replace(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
 
 /// As `replace`, in an open folder. A link at `name` is replaced, never followed.
 pub fn replace_in(dir: impl AsFd, name: &OsStr, bytes: &[u8], access: Access) -> io::Result<()> {
+    // A sweep can take a draft in the moment before it is locked.
+    let mut attempts = std::iter::repeat_with(|| write_by_draft(&dir, name, bytes, access)).take(4);
+    let is_swept = |outcome: &io::Result<()>| {
+        outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    };
+    attempts.find(|outcome| !is_swept(outcome)).unwrap_or(Err(Errno::ENOENT.into()))
+}
+
+fn write_by_draft(dir: impl AsFd, name: &OsStr, bytes: &[u8], access: Access) -> io::Result<()> {
     let draft = draft_name();
     let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
     let mut file = File::from(openat(&dir, &*draft, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
     let mut publish = || {
+        let _ = file.try_lock();
         file.write_all(bytes)?;
         if let Some((uid, gid)) = access.owner {
             // Only root can give a file away; anyone else's copy is theirs.

@@ -63,7 +63,11 @@ impl Spec {
 }
 
 fn parse_yaml(text: &str) -> Result<Value> {
-    let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
+    let options = serde_saphyr::options! {
+        legacy_octal_numbers: true,
+        with_snippet: false,
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 100_000 },
+    };
     serde_saphyr::from_str_with_options(text, options).map_err(|error| anyhow!("{error}"))
 }
 

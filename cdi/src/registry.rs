@@ -120,6 +120,10 @@ impl Registry {
         self.files.push(spec_file);
     }
 
+    pub fn files(&self) -> &[SpecFile] {
+        &self.files
+    }
+
     pub fn problems(&self) -> &[Problem] {
         &self.problems
     }

@@ -119,12 +119,6 @@ fn an_invalid_spec_is_named() {
     }
 }
 
-#[test]
-fn an_alias_bomb_is_refused() {
-    let levels = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
-    assert!(refusal(format!("a0: &a0 [x]\n{}", levels.collect::<String>())).contains("budget"));
-}
-
 proptest! {
     #[test]
     fn a_damaged_spec_is_refused_or_survives_a_round_trip(at in 0..YAML.len(), junk in "[ -~\n]{0,4}") {
@@ -142,4 +136,15 @@ fn the_packaged_examples_are_valid() {
     let refusals =
         examples.map(|file| refusal(std::fs::read_to_string(file.unwrap().path()).unwrap()));
     assert_eq!(refusals.max().as_deref(), Some(""));
+}
+
+#[test]
+fn a_spec_that_would_expand_or_nest_without_end_is_refused() {
+    let level = |n: u32| format!("a{n}: &a{n} [{}]\n", vec![format!("*a{}", n - 1); 9].join(","));
+    let laughs = format!("a0: &a0 x\n{}", (1..12).map(level).collect::<String>());
+    let long = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), vec!["*a"; 20_000].join(","));
+    for text in [laughs, long, "[".repeat(100_000), "{\"a\":".repeat(100_000)] {
+        let message = format!("{:#}", Spec::parse(text.as_bytes()).unwrap_err());
+        assert!(["limit", "budget"].iter().any(|word| message.contains(word)), "{message:.200}");
+    }
 }

@@ -88,9 +88,22 @@ set_up() {
   # A configuration that does not parse must not reach the node.
   GPUSHIM_CONFIG=/config/config.toml gpushimctl explain --gpus none >/dev/null
   for program in gpushimctl gpushim; do put "$BIN_DIR/$program" 755 <"$(command -v $program)"; done
+  set -- --name "$NAME"
+  [ "$DEFAULT" != true ] || set -- "$@" --default
+  if ! on_node "$BIN_DIR/gpushimctl" install "$ENGINE" "$@" ${ENGINE_CONFIG:+--config "$ENGINE_CONFIG"} --dry-run; then
+    # A pod that keeps failing never tears down, so a node that was never set up keeps nothing.
+    on_node test -e $state/installed || remove_files
+    exit 1
+  fi
+  on_node touch $state/installed
   if [ -s /config/config.toml ]; then put /etc/gpushim/config.toml 644 </config/config.toml; else put_back config.toml; fi
   [ "$LABELS" = nfd ] || put_back gpushim-labels
-  if [ "$DEFAULT" = true ]; then configure install --name "$NAME" --default; else configure install --name "$NAME"; fi
+  configure install "$@"
+}
+
+remove_files() {
+  for name in config.toml gpushim gpushimctl; do put_back $name; done
+  on_node sh -c 'rm -rf "$1" /run/gpushim; rmdir "${1%/*}" 2>/dev/null || true' sh $state
 }
 
 tear_down() {
@@ -105,8 +118,7 @@ tear_down() {
     echo "containers still run through $BIN_DIR/gpushim, so it and its configuration stay"
     return
   fi
-  for name in config.toml gpushim gpushimctl; do put_back $name; done
-  on_node sh -c 'rm -rf "$1" /run/gpushim; rmdir "${1%/*}" 2>/dev/null || true' sh $state
+  remove_files
 }
 
 case $1 in

@@ -90,6 +90,7 @@ impl Bundle {
             edited: serde_json::from_slice(&bytes)?,
         })?;
         let history_path = self.path.with_file_name(history_name);
+        files::sweep_at(&self.path.with_file_name("."));
         files::replace(&history_path, &history, Access::same_as(&self.path)?)?;
         self.write(&bytes).inspect_err(|_| {
             let _ = fs::remove_file(&history_path);

@@ -51,6 +51,16 @@ fn the_images_own_copy_of_the_driver_loses() {
 }
 
 #[test]
+fn a_mounted_stub_is_no_driver() {
+    on_node(Pairs4, || {
+        let bundle = asking("gpus=0")?;
+        add_bind(&bundle, "/dev/null", "/usr/local/cuda/lib64/stubs/libcuda.so.1")?;
+        assert_eq!(bundle.probe()?.cuda, uuids(Pairs4, &[0]));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_bundle_that_brings_a_driver_gets_no_second_one() {
     on_node(Pairs4, || {
         let bundle = asking("gpus=0")?;

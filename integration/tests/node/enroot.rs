@@ -101,7 +101,7 @@ fn under_pyxis_each_task_finds_its_own_whichever_came_first() {
         let (user, machine) = (User::add()?, Nvswitch8.machine());
         let job = "PYXIS_VERSION=0.20 SLURM_JOB_ID=1 CUDA_VISIBLE_DEVICES=0 ENROOT_RESTRICT_DEV=y GPUSHIM_RDMA=nearest NCCL_IB_HCA=mine";
         for enroot in installed()? {
-            write(enroot.root.join("etc/environment"), "NVIDIA_VISIBLE_DEVICES=all\n")?;
+            write(enroot.root.join("etc/environment"), "CUDA_VISIBLE_DEVICES=3\n")?;
             for (first, second) in [(1, 6), (6, 1)] {
                 let mut builder = enroot.start(
                     Some(&user),
@@ -134,6 +134,19 @@ fn under_pyxis_each_task_finds_its_own_whichever_came_first() {
                 }
                 container.kill().and_then(|()| container.wait())?;
             }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn under_pyxis_a_first_task_with_no_gpu_still_builds_for_the_rest() {
+    on_node(Pairs4, || {
+        for enroot in installed()? {
+            let job =
+                "env PYXIS_VERSION=0.20 SLURM_JOB_ID=1 SLURM_STEP_GPUS=2,3 ENROOT_RESTRICT_DEV=y";
+            let report: Report = enroot.start(None, job, "probe")?.succeed()?.parse()?;
+            assert_eq!((report.gpu_minors().len(), report.cuda_driver), (4, Some(570)));
         }
         Ok(())
     });

@@ -42,6 +42,15 @@ fn podman_runs_the_generated_specs_with_plain_runc() {
                 .succeed()?,
             "GPU 0",
         );
+        fs::rename("/var/run/cdi/gpushim-nvidia.com-gpu.json", "/var/run/cdi/nvidia.json")?;
+        assert_has(
+            &command("gpushimctl generate --kind nvidia.com/gpu").fail()?,
+            "nvidia.json defines nvidia.com/gpu too",
+        );
+        assert_has(
+            &command("gpushimctl generate --kind amd.com/gpu").fail()?,
+            "no GPU for the kind",
+        );
         assert_has(&command("gpushimctl generate --kind gpu").fail()?, "vendor.com/class");
         Ok(())
     });

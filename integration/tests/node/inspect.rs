@@ -119,6 +119,12 @@ fn inspect_says_what_keeps_nvlink_from_joining_two_containers() {
         start("rank-c", &format!("{shim}=0 {mended}"))?;
         start("rank-d", &format!("{shim}=1 {mended}"))?;
         assert_eq!(holding("rank-c rank-d")?, json!([true, true, true, true]));
+        start("rank-e", &format!("{shim}=2"))?;
+        let linked = |other| {
+            json_of(&format!("inspect rank-c {other}"))
+                .map(|seen| seen["nvlink"][4]["holds"] == true)
+        };
+        assert!(linked("rank-d")? && !linked("rank-e")?);
 
         // Not ours, and with a node that its cgroup denies.
         let id = start("plain", "--device /dev/nvidia3 --volume /dev/nvidia2:/dev/nvidia2")?;

@@ -70,7 +70,7 @@ fn rootless_docker_and_podman_do_too() {
     });
 }
 
-const CONTAINERD_3: &str = "version = 3 # ours\r\n\r\n[plugins.'io.containerd.cri.v1.runtime'.containerd]\r\n  default_runtime_name = 'nvidia'  # why\r\n  [plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.nvidia]\r\n    runtime_type = 'io.containerd.runc.v2'\r\n    pod_annotations = ['*']\r\n    options = { BinaryName = '/usr/bin/nvidia-container-runtime', SystemdCgroup = true }\r\n";
+const CONTAINERD_3: &str = "version = 3 # ours\r\n\r\n[plugins.'io.containerd.cri.v1.runtime'.containerd]\r\n  default_runtime_name = 'nvidia'  # why\r\n  [plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.nvidia]\r\n    runtime_type = 'io.containerd.runc.v2'\r\n    pod_annotations = ['*', 'site/*']\r\n    options = { BinaryName = '/usr/bin/nvidia-container-runtime', SystemdCgroup = true }\r\n";
 const K3S: &str = "/var/lib/rancher/k3s/agent/etc/containerd";
 
 #[test]
@@ -112,7 +112,7 @@ fn each_installer_keeps_the_rest_repeats_and_is_undone_to_the_byte() {
                 "/etc/containerd/config.toml",
                 &[
                     "= 'nvidia'  # why",
-                    "    pod_annotations = [\"gpushim/*\"]",
+                    "    pod_annotations = [\"site/*\", \"gpushim/*\"]",
                     "gpushim\", SystemdCgroup = true }",
                 ],
             ),
@@ -139,7 +139,7 @@ fn each_installer_keeps_the_rest_repeats_and_is_undone_to_the_byte() {
                 "slurm",
                 "/etc/slurm/oci.conf",
                 &[
-                    "IgnoreFileConfigJson=false\n#runtimerun",
+                    "IgnoreFileConfigJson=false\n#gpushim# runtimerun",
                     "RunTimeRun=\"/usr/local/bin/gpushim ",
                 ],
             ),
@@ -182,6 +182,65 @@ fn uninstall_keeps_what_others_have_changed_since() {
             (left, Path::new(docker::CONFIG).is_symlink()),
             (json!({ "debug": true, "default-runtime": "crun" }), true)
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn an_engine_still_starts_after_an_uninstall_that_follows_other_edits() {
+    on_node(Plain, || {
+        let after_editing = |engine: &str, file: &str, edit: &dyn Fn(String) -> String| {
+            run(&format!("gpushimctl install {engine}"))?;
+            write(file, edit(fs::read_to_string(file)?))?;
+            let faults = String::from_utf8(command("gpushimctl doctor").output()?.stdout)?
+                .matches("FAULT")
+                .count();
+            run(&format!("gpushimctl uninstall {engine}"))?;
+            let text = fs::read_to_string(file)?;
+            assert!(!text.contains("gpushim"), "{text}");
+            anyhow::Ok((text, faults))
+        };
+        let by_hand = |text: String| {
+            text.replacen('{', "{\"default-runtime\": \"gpushim\",", 1)
+                .replace("\"path\"", "\"runtimeArgs\": [], \"path\"")
+        };
+        assert_eq!(after_editing("docker", docker::CONFIG, &by_hand)?.1, 0);
+
+        let systemd = "[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.runc.options]\nSystemdCgroup = true\n";
+        let (text, faults) =
+            after_editing("containerd", "/etc/containerd/config.toml", &|text| text + systemd)?;
+        assert!(
+            faults == 1
+                && ["version = 2", "runtime_type", "SystemdCgroup = true"]
+                    .iter()
+                    .all(|part| text.contains(part)),
+            "{text}"
+        );
+
+        write("/etc/slurm/oci.conf", "RunTimeRun=crun\n")?;
+        assert_eq!(
+            after_editing("slurm", "/etc/slurm/oci.conf", &|text| text + "A=b\n")?,
+            ("RunTimeRun=crun\nA=b\n".into(), 0)
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_file_that_would_override_ours_or_be_overridden_is_named() {
+    on_node(Plain, || {
+        let (main, import) = ("/etc/containerd/config.toml", "/etc/containerd/conf.d/a.toml");
+        let section = "[plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = 'own'\n";
+        write(main, format!("version = 2\nimports = ['conf.d/*.toml']\n{section}"))?;
+        let refusal = |words: &str| command(&format!("gpushimctl install {words}")).fail();
+        assert_has(
+            &refusal(&format!("containerd --config {import}"))?,
+            "would lose its own CRI settings",
+        );
+        write(import, format!("version = 2\n{section}"))?;
+        assert_has(&refusal("containerd")?, "a.toml is imported");
+        write("/etc/crio/crio.conf", "[crio")?;
+        assert_has(&refusal("crio")?, "/etc/crio/crio.conf: it is not valid TOML");
         Ok(())
     });
 }

@@ -13,6 +13,7 @@ mod doctor;
 mod driver;
 mod enroot;
 mod exec;
+mod faults;
 mod generate;
 mod gpus;
 mod images;

@@ -209,3 +209,50 @@ fn amds_plugin_passes_nodes_and_the_pod_shares_them_as_peers() {
         Ok(())
     });
 }
+
+#[test]
+fn nothing_else_in_a_bundle_moves_a_container_off_its_allocation() {
+    on_node(Pairs4, || {
+        let uuid = &Pairs4.machine().gpus[1].uuid;
+        record(&[
+            ("main", "nvidia.com/gpu", uuid, &[]),
+            ("stale", "nvidia.com/gpu", "GPU-gone", &[]),
+        ])?;
+        configure("[[kubernetes.grant]]\nnamespaces = ['*']\nallow = ['cdi']")?;
+        assert_refused(&pod("stale", "gpus=all")?, "GPU-gone, which this node no longer has")?;
+
+        let hooked = pod("sidecar", "")?;
+        write_program("/usr/bin/nvidia-container-runtime-hook", "#!/bin/sh\nexit 1")?;
+        hooked
+            .push("/hooks/prestart", json!({ "path": "/usr/bin/nvidia-container-runtime-hook" }))?;
+        assert_eq!(hooked.env("NVIDIA_VISIBLE_DEVICES=all")?.probe()?.open, [""; 0]);
+
+        let device = json!({ "name": "a", "containerEdits": { "env": ["CARD=yes"] } });
+        write(
+            "/etc/cdi/a.json",
+            json!({ "cdiVersion": "0.3.0", "kind": "example.com/a", "devices": [device] })
+                .to_string(),
+        )?;
+        let got = |name| {
+            pod(name, "")?
+                .annotate("cdi.k8s.io/a", "example.com/a=a")?
+                .probe()
+                .map(|report| (report.var("CARD").is_some(), report.cuda))
+        };
+        assert_eq!([got("main")?, got("sidecar")?], [(true, uuids(Pairs4, &[1])), (false, None)]);
+        assert_eq!(
+            pod("main", "")?.env("AMD_VISIBLE_DEVICES=all")?.probe()?.cuda,
+            uuids(Pairs4, &[1])
+        );
+
+        let posing = in_pod(CONTAINERD, "kube-system", "main", "gpus=all")?;
+        assert_has(
+            &posing.command("env SLURM_JOB_ID=1 gpushim run").fail()?,
+            "Podman or a job starts it",
+        );
+        assert_refused(
+            posing.annotate("io.container.manager", "libpod")?,
+            "Podman or a job starts it",
+        )
+    });
+}

@@ -64,6 +64,7 @@ fn roce_without_its_interface_is_refused() {
             &asking("rdma=nearest")?,
             "enp94s0f1np1 is not on offer; add it as a [[network]]",
         )?;
+        assert_refused(&asking("rdma=auto net=nearest")?, "is not on offer")?;
         assert_eq!(asking("rdma=nearest net=none")?.probe()?.rdma_nodes(), ["rdma_cm", "uverbs0"]);
 
         write("/sys/module/ib_core/parameters/netns_mode", "N\n")?;

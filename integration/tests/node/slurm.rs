@@ -19,8 +19,17 @@ fn users_bundle(user: &User, annotations: Value) -> Result<String> {
     Ok(dir.display().to_string())
 }
 
-fn reports(output: &str) -> Result<Vec<Report>> {
-    output.lines().map(str::parse).collect()
+/// Runs `probe` in each task's container. A file each, as srun mixes long lines.
+fn reports(user: &User, words: &str, bundle: &str) -> Result<Vec<Report>> {
+    srun(
+        user,
+        &format!(
+            "{words} --output {bundle}/task-%t --error none --container {bundle} /usr/bin/probe"
+        ),
+    )
+    .succeed()?;
+    let files = names(bundle).into_iter().filter(|name| name.starts_with("task-"));
+    files.map(|name| fs::read_to_string(Path::new(bundle).join(name))?.parse()).collect()
 }
 
 /// Starts Slurm and a job that holds one GPU. Returns that GPU's UUID.
@@ -44,10 +53,7 @@ fn start_with_a_neighbour(user: &User, constrain: bool) -> Result<Vec<String>> {
 
 fn assert_each_task_has_its_own(user: &User, taken: &[String]) -> Result<()> {
     let bundle = users_bundle(user, json!({}))?;
-    let tasks = reports(
-        &srun(user, &format!("-n2 --gpus-per-task=1 --container {bundle} /usr/bin/probe"))
-            .succeed()?,
-    )?;
+    let tasks = reports(user, "-n2 --gpus-per-task=1", &bundle)?;
     let mut gpus: Vec<_> =
         tasks.iter().flat_map(|task| task.cuda.clone()).flatten().chain(taken.to_vec()).collect();
     assert!(
@@ -58,8 +64,7 @@ fn assert_each_task_has_its_own(user: &User, taken: &[String]) -> Result<()> {
     gpus.dedup();
     assert_eq!(gpus.len(), 3, "{tasks:?}");
 
-    let none = reports(&srun(user, &format!("--container {bundle} /usr/bin/probe")).succeed()?)?;
-    assert_eq!(none[0].open, [""; 0]);
+    assert_eq!(reports(user, "-n1", &bundle)?[0].open, [""; 0]);
     Ok(())
 }
 
@@ -96,10 +101,8 @@ fn each_task_gets_its_own_gpu_and_with_task_sharing_its_peers() {
         assert_each_task_has_its_own(&user, &taken)?;
 
         let bundle = users_bundle(&user, json!({ "gpushim/peers": "all" }))?;
-        let words = format!(
-            "-n2 --gpus-per-task=1 --gres-flags=allow-task-sharing --container {bundle} /usr/bin/probe"
-        );
-        let tasks = reports(&srun(&user, &words).succeed()?)?;
+        let tasks =
+            reports(&user, "-n2 --gpus-per-task=1 --gres-flags=allow-task-sharing", &bundle)?;
         assert_eq!(
             (tasks[0].gpu_minors().len(), tasks[0].gpu_minors()),
             (2, tasks[1].gpu_minors())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use gpushim::allocation::numbering::Numbering;
 use gpushim::apply::driver_edits;
 use gpushim::node::gpu::Vendor;
@@ -12,7 +12,7 @@ use gpushim::node::rdma::Fabric;
 use gpushim::plan::DriverMount;
 use gpushim::specs::{GPU_KIND, RDMA_KIND};
 use gpushim_cdi::files::{self, Access};
-use gpushim_cdi::{ContainerEdits, Device, DeviceNode, Spec};
+use gpushim_cdi::{ContainerEdits, Device, DeviceNode, Registry, Spec};
 use gpushim_config::Config;
 
 use crate::output;
@@ -45,6 +45,11 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     if dir == Path::new("-") {
         return output::json(&gpus.context("this node has no GPU")?);
     }
+    ensure!(
+        gpus.is_some() || args.kind == GPU_KIND,
+        "this node has no GPU for the kind {}",
+        args.kind
+    );
     let specs = [(&*args.kind, gpus), (RDMA_KIND, rdma_spec(config)?)];
     ensure!(
         specs.iter().any(|(_, spec)| spec.is_some()),
@@ -57,6 +62,14 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             let _ = fs::remove_file(path);
             continue;
         };
+        let others = Registry::load_all(std::slice::from_ref(dir));
+        let rival = others.files().iter().find(|file| file.spec.kind == kind && file.path != path);
+        if let Some(rival) = rival {
+            bail!(
+                "{} defines {kind} too, and no engine would use either; remove it",
+                rival.path.display()
+            );
+        }
         let text = serde_json::to_string_pretty(&spec)? + "\n";
         fs::create_dir_all(dir)
             .and_then(|()| files::replace(&path, text.as_bytes(), Access::PUBLIC))

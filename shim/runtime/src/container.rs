@@ -9,6 +9,7 @@ use gpushim_cdi::{DeviceNode, files};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use crate::hook::toolkit;
 use crate::node::gpu::Vendor;
 use crate::node::in_user_namespace;
 use crate::request;
@@ -84,6 +85,10 @@ impl Container {
         };
         let last = self.bundle.linux.resources.devices.iter().rfind(for_everything);
         last.is_some_and(|rule| rule.allow && rule.access.contains('w'))
+    }
+
+    pub fn calls_toolkit_hook(&self) -> bool {
+        self.bundle.hooks.prestart.iter().any(|hook| toolkit::is_hook(&hook.path))
     }
 
     pub fn has_private_dev(&self) -> bool {

@@ -33,7 +33,8 @@ pub fn resolve(container: &Container, config: &Config) -> Result<Option<Plan>> {
     if let Some(pod) = &pod {
         request = pod.admit(request, container, config)?;
     }
-    if !request.asks(container, config) {
+    // Left in place, the toolkit's hook would give what has just been withheld.
+    if !request.asks(container, config) && !container.calls_toolkit_hook() {
         return Ok(None);
     }
     let specs = SpecDevices::load(&request.cdi, config)?;

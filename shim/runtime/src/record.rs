@@ -131,6 +131,7 @@ impl Records {
 
     /// Removes the records of creates that failed too early for the poststop hook.
     pub fn sweep(&self) {
+        files::sweep_at(&self.dir());
         for name in names_in(self.dir()).iter().filter(|name| name.starts_with(&self.scope)) {
             let path = self.dir().join(name);
             if let Ok(Some(record)) = read(&path)

@@ -1,6 +1,7 @@
 //! Running a helper program that may hang.
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 use std::sync::mpsc;
 use std::thread;
@@ -9,6 +10,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+
+/// Where this program is installed, also when an upgrade has just replaced it there.
+pub fn own_path() -> std::io::Result<PathBuf> {
+    let path = std::env::current_exe()?;
+    Ok(path
+        .to_str()
+        .and_then(|path| path.strip_suffix(" (deleted)"))
+        .map(PathBuf::from)
+        .unwrap_or(path))
+}
 
 /// Runs `command` with `input`, which must fit in a pipe, and kills it after `patience`.
 pub fn run(command: &mut Command, input: &[u8], patience: Duration) -> Result<Output> {

@@ -34,7 +34,7 @@ fn the_verb_the_bundle_and_the_id_are_found() {
         ("exec -t -p=P ID", exec("ID")),
         ("exec ID ls --process P", Verb::Other),
         ("--root create state ID", Verb::Other),
-        ("--log create delete create", Verb::Other),
+        ("--log create delete -f create", Verb::Delete { id: "create" }),
         ("kill create KILL", Verb::Other),
         ("help create", Verb::Other),
         ("create --help ID", Verb::Other),

@@ -5,15 +5,16 @@ use std::path::Path;
 use anyhow::Result;
 use gpushim_integration::shell::{self, run, write};
 
+pub fn settings(runtime: &str) -> String {
+    format!("[nvidia-container-runtime]\nmode = \"cdi\"\nruntimes = [{runtime:?}]\n")
+}
+
 pub fn install(runtime: &Path) -> Result<()> {
     for name in ["nvidia-ctk", "nvidia-cdi-hook"] {
         shell::install(runtime.with_file_name(name), Path::new("/usr/bin").join(name))?;
     }
     shell::install(runtime, "/usr/bin/nvidia-container-runtime")?;
-    write(
-        "/etc/nvidia-container-runtime/config.toml",
-        "[nvidia-container-runtime]\nmode = \"cdi\"\nruntimes = [\"runc\"]\n",
-    )?;
+    write("/etc/nvidia-container-runtime/config.toml", settings("runc"))?;
     // Its hook fails where a container's /proc lacks this file, so neither runtime has it to mask.
     std::fs::remove_file("/proc/driver/nvidia/params")?;
     // The stand-in of that library is empty.

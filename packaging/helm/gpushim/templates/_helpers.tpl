@@ -14,5 +14,4 @@ serviceAccountName: {{ .Release.Name }}
 hostNetwork: true
 imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 nodeSelector: {{ toJson .Values.nodeSelector }}
-tolerations: {{ toJson .Values.tolerations }}
 {{- end }}

@@ -1,6 +1,9 @@
 {{- if not (has .Values.labels (list "api" "nfd" "none")) }}
 {{- fail "labels must be api, nfd or none" }}
 {{- end }}
+{{- if and .Values.default (eq .Values.engine "k3s") }}
+{{- fail "k3s makes only the runtimes that it knows its default; set default to false" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -17,6 +20,7 @@ spec:
     spec:
       {{- include "gpushim.pod" . | nindent 6 }}
       hostPID: true
+      tolerations: {{ toJson .Values.tolerations }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
       terminationGracePeriodSeconds: 120
       containers:

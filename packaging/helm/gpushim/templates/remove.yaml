@@ -12,6 +12,11 @@ spec:
     spec:
       {{- include "gpushim.pod" . | nindent 6 }}
       restartPolicy: OnFailure
+      # Not every taint, or it could be placed on a node that is dead.
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists}
+        - {key: amd.com/gpu, operator: Exists}
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
       containers:
         - name: remove
           {{- include "gpushim.image" . | nindent 10 }}

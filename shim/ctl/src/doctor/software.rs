@@ -8,7 +8,7 @@ use gpushim::command::Runtime;
 use gpushim::command::line::CommandLine;
 use gpushim::node::attribute;
 use gpushim::subprocess;
-use gpushim_config::{Config, words};
+use gpushim_config::Config;
 
 use super::{Finding, quoted};
 use crate::install::{Engine, Receipt, is_root, on_path};
@@ -88,19 +88,12 @@ pub fn engines() -> Vec<Finding> {
     let sudo = if is_root() { "sudo " } else { "" };
     let mut findings = Vec::new();
     for receipt in &receipts {
-        let (name, lapsed) = (receipt.engine.name(), receipt.lapsed());
-        findings.push(match lapsed.is_empty() {
-            true => {
-                Finding::ok("engines", format!("{name} is set up in {}", receipt.config.display()))
-            }
-            false => Finding::fault(
-                "engines",
-                format!(
-                    "{name}: {} has lost what was installed",
-                    words::join(lapsed.iter().map(|path| path.display()), " and ")
-                ),
-                format!("{sudo}gpushimctl install {name} --config {}", quoted(&receipt.config)),
-            ),
+        let (name, Receipt { config, options, .. }) = (receipt.engine.name(), receipt);
+        let again =
+            format!("{sudo}gpushimctl install {name} {options} --config {}", quoted(config));
+        findings.push(match receipt.lapse() {
+            None => Finding::ok("engines", format!("{name} is set up in {}", config.display())),
+            Some(lapse) => Finding::fault("engines", format!("{name}: {lapse}"), again),
         });
     }
     // Without root, the system's receipts cannot be read.

@@ -79,7 +79,8 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let fabric = Fabric::read(None, config)?;
     let inspect = |name: &String| inspect(name, vendor, &gpus, &fabric);
     let containers = args.containers.iter().map(inspect).collect::<Result<Vec<_>>>()?;
-    let conditions = if containers.len() > 1 { nvlink_conditions(&containers) } else { Vec::new() };
+    let conditions =
+        if containers.len() > 1 { nvlink_conditions(&containers, &gpus) } else { Vec::new() };
     match (args.json, args.watch) {
         (true, true) => {}
         (true, false) => output::json(&json!({ "containers": containers, "nvlink": conditions }))?,
@@ -144,7 +145,7 @@ fn inspect(name: &str, vendor: Vendor, gpus: &[Gpu], fabric: &Fabric) -> Result<
 }
 
 /// What NCCL needs of two processes before it passes data between their GPUs directly.
-fn nvlink_conditions(containers: &[Inspected]) -> Vec<Condition> {
+fn nvlink_conditions(containers: &[Inspected], gpus: &[Gpu]) -> Vec<Condition> {
     let same = |of: &dyn Fn(&Inspected) -> Option<String>| {
         containers.windows(2).all(|pair| of(&pair[0]).is_some() && of(&pair[0]) == of(&pair[1]))
     };
@@ -152,6 +153,17 @@ fn nvlink_conditions(containers: &[Inspected]) -> Vec<Condition> {
         let mut everyones = containers.iter().flat_map(|other| &other.gpus);
         !one.gpus.is_empty()
             && everyones.all(|gpu| one.gpus.contains(gpu) || one.peers.contains(gpu))
+    };
+    let own = |one: &Inspected| -> Vec<_> {
+        Numbering::of_node(gpus)
+            .labels()
+            .filter(|(_, label)| one.gpus.contains(label))
+            .map(|(gpu, _)| &gpus[gpu].facts)
+            .collect()
+    };
+    let is_linked = |one: &Inspected| {
+        let mut others = containers.iter().filter(|other| other.pid != one.pid).flat_map(own);
+        others.any(|theirs| own(one).iter().any(|ours| ours.is_linked_to(theirs)))
     };
     let host =
         |one: &Inspected| one.env.get("NCCL_HOSTID").cloned().or_else(|| one.process.host_name());
@@ -167,6 +179,11 @@ fn nvlink_conditions(containers: &[Inspected]) -> Vec<Condition> {
             "network namespace",
             same(&|one| one.process.namespace("net")),
             "--network host, or --network container:NAME",
+        ),
+        (
+            "linked GPUs",
+            containers.iter().all(is_linked),
+            "GPUs that `gpushimctl topo` shows as linked",
         ),
     ];
     conditions

@@ -10,7 +10,8 @@ use anyhow::{Context, Result};
 use gpushim_cdi::files::{self, Access};
 use serde::{Deserialize, Serialize};
 
-use super::settings::{Format, Setting};
+use super::registration::Registration;
+use super::settings::Setting;
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -30,14 +31,15 @@ impl State {
 
 pub enum Change {
     /// These settings, in a file that keeps the rest.
-    Settings(PathBuf, Format, Vec<Setting>),
-    Text(PathBuf, String),
+    Settings(PathBuf, Registration, Vec<Setting>),
+    /// The file's own text, and a block of our lines to follow it.
+    Block(PathBuf, String, String),
     /// `None` removes it.
     Whole(PathBuf, Option<State>),
 }
 
 /// What each path is to become. `None` is nothing.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Files(BTreeMap<PathBuf, Option<State>>);
 
 impl Files {

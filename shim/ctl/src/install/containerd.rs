@@ -1,6 +1,5 @@
 //! containerd's CRI plugin, and k3s, which makes that configuration from a template.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -10,9 +9,10 @@ use serde_json::{Value, json};
 
 use super::Setup;
 use super::change::Change;
-use super::settings::{Format, Key, Setting};
+use super::settings::{Format, Key};
 
 const K3S_DIR: &str = "/var/lib/rancher/k3s/agent/etc/containerd";
+const MAIN_FILE: &str = "/etc/containerd/config.toml";
 const RUNC_SHIM: &str = "io.containerd.runc.v2";
 
 /// The one that is in use, or else the one for the version that k3s writes.
@@ -50,11 +50,25 @@ pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
     );
 
     let cri = cri_key(version);
-    let mut documents = vec![own.clone()];
-    for (path, import) in imports(&own, setup.config) {
-        // containerd 1 takes a plugin's whole section from the last file that has one.
+    // containerd 1 takes a plugin's whole section from the last file that has one.
+    let has_section = |document: &Value| {
+        version == 2 && !document["plugins"]["io.containerd.grpc.v1.cri"].is_null()
+    };
+    let main = read(MAIN_FILE.as_ref()).unwrap_or_default();
+    let is_imported = import_patterns(&main, MAIN_FILE.as_ref()).any(|pattern| {
+        Glob::new(&pattern.to_string_lossy()).matches(&setup.config.to_string_lossy())
+    });
+    let is_imported = is_imported && setup.config != Path::new(MAIN_FILE);
+    ensure!(
+        !(is_imported && has_section(&main) && !has_section(&own)),
+        "{MAIN_FILE} imports it, and would lose its own CRI settings to it; install there instead"
+    );
+    let mut documents: Vec<Value> =
+        is_imported.then_some(main).into_iter().chain([own.clone()]).collect();
+    for path in imports(&own, setup.config) {
+        let import = read(&path)?;
         ensure!(
-            version > 2 || cri.get(&import).is_null(),
+            !has_section(&import),
             "{} is imported, and would replace the CRI settings; give it as --config",
             path.display()
         );
@@ -64,11 +78,14 @@ pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
     if documents.iter().all(|document| cri.join(&["runtimes"]).get(document).is_null()) {
         settings.push((cri.join(&["runtimes", "runc", "runtime_type"]), RUNC_SHIM.into()));
     }
-    settings.extend(runtime_settings(setup, &cri, &documents));
-    if setup.default {
-        settings.push((cri.join(&["default_runtime_name"]), setup.name.into()));
-    }
-    Ok((vec![Change::Settings(setup.config.into(), Format::Toml, settings)], vec![usage]))
+    let (keys, entry) = (
+        [cri.join(&["runtimes"]), cri.join(&["default_runtime_name"])],
+        runtime_entry(setup, &cri, &documents),
+    );
+    Ok((
+        vec![setup.register(Format::Toml, keys, &["options", "BinaryName"], &entry, settings)],
+        vec![usage],
+    ))
 }
 
 fn cri_key(version: u64) -> Key {
@@ -78,7 +95,7 @@ fn cri_key(version: u64) -> Key {
 }
 
 /// runc's settings, such as `SystemdCgroup`, and then ours.
-fn runtime_settings(setup: &Setup, cri: &Key, documents: &[Value]) -> Vec<Setting> {
+fn runtime_entry(setup: &Setup, cri: &Key, documents: &[Value]) -> Value {
     let (runtimes, ours) = (cri.join(&["runtimes"]), cri.join(&["runtimes", setup.name]));
     let last = |key: Key| {
         documents.iter().rev().map(|document| key.get(document)).find(|value| !value.is_null())
@@ -96,13 +113,30 @@ fn runtime_settings(setup: &Setup, cri: &Key, documents: &[Value]) -> Vec<Settin
     runtime["options"]["BinaryName"] = setup.program.into();
     runtime["runtime_type"] = RUNC_SHIM.into();
     // A pod must not write CDI names or an engine's keys. Container annotations are a device plugin's.
-    runtime["pod_annotations"] = json!(["gpushim/*"]);
-    runtime["container_annotations"] = json!(["cdi.k8s.io/*"]);
-    ours.flatten(&runtime)
+    for (key, added) in
+        [("pod_annotations", "gpushim/*"), ("container_annotations", "cdi.k8s.io/*")]
+    {
+        let is_harmless = |pattern: &&str| {
+            let guarded = ["cdi.k8s.io/", "io.kubernetes."];
+            let fixed = pattern.split(['*', '?', '[']).next().unwrap_or_default();
+            *pattern != added
+                && !guarded
+                    .iter()
+                    .any(|prefix| prefix.starts_with(fixed) || fixed.starts_with(prefix))
+        };
+        let earlier = last(ours.join(&[key])).and_then(Value::as_array).into_iter().flatten();
+        runtime[key] =
+            earlier.filter_map(Value::as_str).filter(is_harmless).chain([added]).collect();
+    }
+    runtime
 }
 
-fn imports(config: &Value, path: &Path) -> Vec<(PathBuf, Value)> {
+fn import_patterns(config: &Value, path: &Path) -> impl Iterator<Item = PathBuf> {
     let patterns = config["imports"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    patterns.map(move |pattern| path.parent().unwrap_or(path).join(pattern))
+}
+
+fn imports(config: &Value, path: &Path) -> Vec<PathBuf> {
     let matching = |pattern: PathBuf| {
         let glob = Glob::new(&pattern.file_name().unwrap_or_default().to_string_lossy());
         let names = names_in(pattern.parent().unwrap_or(&pattern))
@@ -110,16 +144,11 @@ fn imports(config: &Value, path: &Path) -> Vec<(PathBuf, Value)> {
             .filter(move |name| glob.matches(name));
         names.map(move |name| pattern.with_file_name(name))
     };
-    let files =
-        patterns.map(|pattern| path.parent().unwrap_or(path).join(pattern)).flat_map(matching);
-    files
-        .filter(|file| file != path)
-        .filter_map(|file| read(&file).ok().map(|import| (file, import)))
-        .collect()
+    import_patterns(config, path).flat_map(matching).filter(|file| file != path).collect()
 }
 
 fn read(path: &Path) -> Result<Value> {
-    Format::Toml.parse(&fs::read_to_string(path)?)
+    Format::Toml.read(path)
 }
 
 fn extend_template(setup: &Setup) -> Result<Change> {
@@ -143,6 +172,7 @@ fn extend_template(setup: &Setup) -> Result<Change> {
     let base = Some(setup.text()?)
         .filter(|text| !text.trim().is_empty())
         .unwrap_or("{{ template \"base\" . }}\n".into());
-    let tables = Format::Toml.edit("", &runtime_settings(setup, &cri, &[generated]))?;
-    Ok(Change::Text(setup.config.into(), format!("{base}\n{tables}")))
+    let settings =
+        cri.join(&["runtimes", setup.name]).flatten(&runtime_entry(setup, &cri, &[generated]));
+    Ok(Change::Block(setup.config.into(), base, Format::Toml.edit("", &settings)?))
 }

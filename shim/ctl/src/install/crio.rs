@@ -1,5 +1,4 @@
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gpushim::node::names_in;
@@ -14,10 +13,11 @@ pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
     let paths = ["/etc/crio/crio.conf".into()]
         .into_iter()
         .chain(names_in(dir).into_iter().map(|name| dir.join(name)));
-    let texts =
-        paths.filter(|path| path != setup.config).filter_map(|path| fs::read_to_string(path).ok());
-    let documents: Vec<Value> =
-        texts.chain([setup.text()?]).filter_map(|text| Format::Toml.parse(&text).ok()).collect();
+    let mut documents = Vec::new();
+    for path in paths.filter(|path: &PathBuf| path != setup.config && path.is_file()) {
+        documents.push(Format::Toml.read(&path)?);
+    }
+    documents.push(Format::Toml.parse(&setup.text()?)?);
 
     let section = Key::new(&["crio", "runtime"]);
     let last = |key: Key| {
@@ -39,9 +39,6 @@ pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
     runtime["runtime_type"] = "oci".into();
     runtime["runtime_root"] = "/run/gpushim-crio".into();
 
-    let mut settings = section.join(&["runtimes", setup.name]).flatten(&runtime);
-    if setup.default {
-        settings.push((section.join(&["default_runtime"]), setup.name.into()));
-    }
-    Ok((vec![Change::Settings(setup.config.into(), Format::Toml, settings)], notes))
+    let keys = [section.join(&["runtimes"]), section.join(&["default_runtime"])];
+    Ok((vec![setup.register(Format::Toml, keys, &["runtime_path"], &runtime, Vec::new())], notes))
 }

@@ -2,7 +2,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use gpushim::hook::toolkit::HOOK_NAME;
-use serde_json::Value;
+use serde_json::json;
 
 use super::change::{Change, State};
 use super::settings::{Format, Key};
@@ -14,14 +14,10 @@ pub fn is_rootless() -> bool {
 
 pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
     ensure!(setup.name != "runc", "Docker keeps the name runc for itself; use --default");
-    let runtime = Key::new(&["runtimes", setup.name]);
-    let mut settings = vec![(runtime.join(&["path"]), setup.program.into())];
     // Docker refuses a runtime that has both a path and a shim.
-    settings.extend(["runtimeType", "options"].map(|name| (runtime.join(&[name]), Value::Null)));
-    if setup.default {
-        settings.push((Key::new(&["default-runtime"]), setup.name.into()));
-    }
-    let mut changes = vec![Change::Settings(setup.config.into(), Format::Json, settings)];
+    let entry = json!({ "path": setup.program, "runtimeType": null, "options": null });
+    let keys = [Key::new(&["runtimes"]), Key::new(&["default-runtime"])];
+    let mut changes = vec![setup.register(Format::Json, keys, &["path"], &entry, Vec::new())];
 
     // `--gpus` works only where dockerd finds a program of this name when it starts.
     let hook = Path::new("/usr/local/bin").join(HOOK_NAME);

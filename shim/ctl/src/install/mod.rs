@@ -1,6 +1,7 @@
 //! `gpushimctl install` and `uninstall`. An engine's module says what its files should hold. This one
 //! makes that so, and keeps a receipt by which it can be undone.
 
+mod block;
 mod change;
 mod containerd;
 mod crio;
@@ -8,6 +9,7 @@ mod docker;
 mod enroot;
 mod podman;
 mod receipt;
+mod registration;
 mod settings;
 mod slurm;
 
@@ -18,9 +20,12 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use gpushim::node::in_user_namespace;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use self::change::{Change, Files, State};
 pub use self::receipt::Receipt;
+use self::registration::Registration;
+use self::settings::{Format, Key, Setting};
 use crate::output;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Deserialize, Serialize)]
@@ -178,12 +183,17 @@ pub fn install(args: &Args) -> Result<()> {
         let config =
             std::path::absolute(common.config.clone().map_or_else(|| engine.usual_config(), Ok)?)?;
         let mut files = Files::default();
-        Receipt::find(engine, &config)?.iter().try_for_each(|earlier| earlier.undo(&mut files))?;
+        let earlier = Receipt::find(engine, &config)?;
+        earlier.iter().try_for_each(|earlier| earlier.undo(&mut files))?;
         let setup = Setup { config: &config, program, name, default: *default, files: &files };
-        let (changes, notes) = engine
+        let (changes, mut notes) = engine
             .plan(&setup)
             .with_context(|| format!("{} is left as it is", config.display()))?;
-        let receipt = Receipt::new(engine, config, changes, &mut files)?;
+        let (receipt, files) = Receipt::new(engine, &setup, changes)?;
+        let replaced = earlier.filter(|earlier| earlier.options != receipt.options);
+        notes.extend(
+            replaced.map(|earlier| format!("This replaces the install with {}.", earlier.options)),
+        );
         planned.push((receipt, files, notes));
     }
     let mut outcomes = Vec::new();
@@ -255,6 +265,32 @@ fn report(outcomes: &[Outcome], args: &Common) -> Result<()> {
 }
 
 impl Setup<'_> {
+    /// The change that gives the engine a runtime with the settings in `entry`, beside `others`.
+    fn register(
+        &self,
+        format: Format,
+        keys: [Key; 2],
+        program: &[&str],
+        entry: &Value,
+        others: Vec<Setting>,
+    ) -> Change {
+        let [runtimes, default] = keys;
+        let program = program.iter().map(ToString::to_string).collect();
+        let registration = Registration {
+            format,
+            runtimes,
+            name: self.name.into(),
+            program,
+            default: default.clone(),
+        };
+        let as_default = self.default.then(|| (default, self.name.into()));
+        let settings = others
+            .into_iter()
+            .chain(registration.entry().flatten(entry))
+            .chain(as_default)
+            .collect();
+        Change::Settings(self.config.into(), registration, settings)
+    }
     /// The configuration file's text, which is empty where there is none.
     fn text(&self) -> Result<String> {
         Ok(self

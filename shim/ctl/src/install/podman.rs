@@ -6,14 +6,13 @@ use super::change::Change;
 use super::settings::{Format, Key};
 
 pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
-    let mut settings =
-        vec![(Key::new(&["engine", "runtimes", setup.name]), json!([setup.program]))];
-    if setup.default {
-        settings.push((Key::new(&["engine", "runtime"]), setup.name.into()));
-    }
+    let keys = [Key::new(&["engine", "runtimes"]), Key::new(&["engine", "runtime"])];
     let usage = format!(
         "Use it with: podman --runtime {} run --annotation gpushim/gpus=0 IMAGE",
         setup.name
     );
-    Ok((vec![Change::Settings(setup.config.into(), Format::Toml, settings)], vec![usage]))
+    Ok((
+        vec![setup.register(Format::Toml, keys, &[], &json!([setup.program]), Vec::new())],
+        vec![usage],
+    ))
 }

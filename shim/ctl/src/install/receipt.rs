@@ -4,14 +4,14 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use gpushim::node::names_in;
 use gpushim::state::name_for;
 use serde::{Deserialize, Serialize};
 
 use super::change::{self, Change, Files, State};
-use super::settings::{Format, Key};
-use super::{Engine, is_root, user_dir};
+use super::registration::Registration;
+use super::{Engine, Setup, block, is_root, user_dir};
 
 const FORMAT: u32 = 1;
 
@@ -21,6 +21,9 @@ pub struct Receipt {
     format: u32,
     pub engine: Engine,
     pub config: PathBuf,
+    program: PathBuf,
+    /// The options that would install the same again.
+    pub options: String,
     entries: Vec<Entry>,
     /// Deepest first.
     made_dirs: Vec<PathBuf>,
@@ -31,8 +34,8 @@ struct Entry {
     path: PathBuf,
     before: Option<State>,
     after: Option<State>,
-    /// The keys that were set, in a file of settings.
-    keys: Option<(Format, Vec<Key>)>,
+    /// Set for a file of settings.
+    registration: Option<Registration>,
 }
 
 fn dir() -> Result<PathBuf> {
@@ -45,15 +48,15 @@ impl Receipt {
     /// Makes `changes` in `files`.
     pub(super) fn new(
         engine: Engine,
-        config: PathBuf,
+        setup: &Setup,
         changes: Vec<Change>,
-        files: &mut Files,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Files)> {
+        let (config, mut files) = (setup.config.to_owned(), setup.files.clone());
         let mut made_dirs =
             Self::find(engine, &config)?.map(|earlier| earlier.made_dirs).unwrap_or_default();
         let mut entries = Vec::new();
         for change in changes {
-            let entry = Entry::new(change, files)?;
+            let entry = Entry::new(change, &files)?;
             files.set(&entry.path, entry.after.clone());
             made_dirs.extend(
                 entry.path.ancestors().skip(1).filter(|dir| !dir.exists()).map(PathBuf::from),
@@ -62,7 +65,20 @@ impl Receipt {
         }
         made_dirs.sort_by(|a, b| b.cmp(a));
         made_dirs.dedup();
-        Ok(Self { format: FORMAT, engine, config, entries, made_dirs })
+        let options =
+            format!("--name {}{}", setup.name, if setup.default { " --default" } else { "" });
+        Ok((
+            Self {
+                format: FORMAT,
+                engine,
+                config,
+                program: setup.program.into(),
+                options,
+                entries,
+                made_dirs,
+            },
+            files,
+        ))
     }
 
     pub fn all() -> Result<Vec<Self>> {
@@ -117,51 +133,52 @@ impl Receipt {
         Ok(())
     }
 
-    /// The files that no longer hold what was installed.
-    pub fn lapsed(&self) -> Vec<&Path> {
-        let holds = |entry: &Entry| match (
-            Files::default().read(&entry.path).ok(),
-            &entry.after,
-            &entry.keys,
-        ) {
-            (Some(Some(now)), Some(after), Some((format, keys))) => {
-                let [now, after] = [now, after.clone()]
-                    .map(|state| format.parse(&state.into_text()).unwrap_or_default());
-                keys.iter().all(|key| key.get(&now) == key.get(&after))
-            }
-            // A package's upgrade puts a stock hook's mode back.
-            (
-                Some(Some(State::File { mode, .. })),
-                Some(State::File { mode: installed, .. }),
-                None,
-            ) => mode & 0o100 == installed & 0o100,
-            (now, after, _) => now.as_ref() == Some(after),
+    /// Why the install no longer works, if it does not.
+    pub fn lapse(&self) -> Option<String> {
+        let of_entry = |entry: &Entry| {
+            let now = Files::default().read(&entry.path).ok().flatten();
+            let how = match (&entry.registration, &now, &entry.after) {
+                (Some(registration), ..) => {
+                    registration.lapse(&text_of(&now), &text_of(&entry.after))?
+                }
+                _ if block::is_in(&text_of(&entry.after)) => {
+                    (!block::is_in(&text_of(&now))).then_some("has lost gpushim's lines")?
+                }
+                // A package's upgrade puts a stock hook's mode back.
+                (_, Some(State::File { mode, .. }), Some(State::File { mode: ours, .. })) => {
+                    (mode & 0o100 != ours & 0o100).then_some("has had its mode changed")?
+                }
+                (_, None, Some(State::File { mode, .. })) => {
+                    (mode & 0o100 != 0).then_some("is gone")?
+                }
+                _ => (now != entry.after).then_some("has been replaced")?,
+            };
+            Some(format!("{} {how}", entry.path.display()))
         };
-        self.entries.iter().filter(|entry| !holds(entry)).map(|entry| &*entry.path).collect()
+        let gone = (!self.program.exists()).then(|| format!("{} is gone", self.program.display()));
+        gone.or_else(|| self.entries.iter().find_map(of_entry))
     }
 }
 
 impl Entry {
     fn new(change: Change, files: &Files) -> Result<Self> {
         let path = match &change {
-            Change::Settings(path, ..) | Change::Text(path, _) => change::resolve(path),
+            Change::Settings(path, ..) | Change::Block(path, ..) => change::resolve(path),
             Change::Whole(path, _) => path.clone(),
         };
         let before = files.read(&path)?;
-        let (after, keys) = match change {
+        let (after, registration) = match change {
             Change::Whole(_, state) => (state, None),
-            Change::Text(_, text) => (Some(with_text(&before, text)), None),
-            Change::Settings(_, format, settings) => {
-                let text = format
-                    .edit(&text_of(&before), &settings)
-                    .with_context(|| format!("{} is left as it is", path.display()))?;
-                (
-                    Some(with_text(&before, text)),
-                    Some((format, settings.into_iter().map(|(key, _)| key).collect())),
-                )
+            Change::Block(_, text, lines) => {
+                (Some(with_text(&before, block::append(&text, &lines))), None)
+            }
+            Change::Settings(_, registration, settings) => {
+                let text = registration.format.edit(&text_of(&before), &settings);
+                let text = text.with_context(|| format!("{} is left as it is", path.display()))?;
+                (Some(with_text(&before, text)), Some(registration))
             }
         };
-        Ok(Self { path, before, after, keys })
+        Ok(Self { path, before, after, registration })
     }
 
     /// What `now` would be without our change. What others have changed since stays.
@@ -171,23 +188,20 @@ impl Entry {
         }
         let Some(State::File { text, mode }) = &now else { return Ok(now) };
         let (before, after) = (text_of(&self.before), text_of(&self.after));
-        let text = match &self.keys {
-            _ if now == self.before => return Ok(now),
-            Some((format, keys)) => format.restore(text, keys, &before, &after)?,
-            None if matches!(self.after, None | Some(State::Link(_))) => return Ok(now),
-            None => diffy::merge(&after, text, &before).map_err(|_| {
-                anyhow!("gpushim's lines in it have been edited; put them back, or remove them all")
-            })?,
-        };
-        let mode = match (&self.before, &self.after) {
-            (Some(State::File { mode: old, .. }), Some(State::File { mode: ours, .. }))
+        Ok(match (&self.registration, &self.before, &self.after) {
+            (Some(registration), ..) => {
+                Some(with_text(&now, registration.withdraw(text, &before, &after)?))
+            }
+            _ if block::is_in(&after) => Some(with_text(&now, block::remove(text))),
+            // A program of our own, which would fail once gpushim is gone.
+            (_, None, Some(State::File { .. })) => None,
+            (_, Some(State::File { mode: old, .. }), Some(State::File { mode: ours, .. }))
                 if ours == mode =>
             {
-                *old
+                Some(State::File { text: text.clone(), mode: *old })
             }
-            _ => *mode,
-        };
-        Ok(Some(State::File { text, mode }))
+            _ => now,
+        })
     }
 }
 

@@ -1,5 +1,8 @@
 //! Setting keys in a JSON or TOML file, and keeping its comments, order and layout.
 
+use std::fs;
+use std::path::Path;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
 use serde::{Deserialize, Serialize};
@@ -41,10 +44,6 @@ impl Key {
             value => vec![(self.clone(), value.clone())],
         }
     }
-
-    fn parents(&self) -> impl Iterator<Item = Self> {
-        (1..self.0.len()).rev().map(|length| Self(self.0[..length].into()))
-    }
 }
 
 impl Format {
@@ -66,6 +65,11 @@ impl Format {
         };
         ensure!(document.is_object(), "it holds no object");
         Ok(document)
+    }
+
+    pub fn read(self, path: &Path) -> Result<Value> {
+        let read = || self.parse(&fs::read_to_string(path)?);
+        read().with_context(|| path.display().to_string())
     }
 
     pub fn edit(self, text: &str, settings: &[Setting]) -> Result<String> {
@@ -97,24 +101,6 @@ impl Format {
             }
         };
         Ok(format!("{mark}{edited}"))
-    }
-
-    /// Gives each of `keys` that is still as in `after` the value that it had in `before`.
-    pub fn restore(self, text: &str, keys: &[Key], before: &str, after: &str) -> Result<String> {
-        let (now, before, after) = (self.parse(text)?, self.parse(before)?, self.parse(after)?);
-        let ours = keys.iter().filter(|key| key.get(&now) == key.get(&after));
-        let mut text = self.edit(
-            text,
-            &ours.map(|key| (key.clone(), key.get(&before).clone())).collect::<Vec<_>>(),
-        )?;
-        for parent in
-            keys.iter().flat_map(Key::parents).filter(|parent| parent.get(&before).is_null())
-        {
-            if *parent.get(&self.parse(&text)?) == json!({}) {
-                text = self.edit(&text, &[(parent, Value::Null)])?;
-            }
-        }
-        Ok(text)
     }
 }
 

@@ -22,7 +22,7 @@ impl<'a> Job<'a> {
     pub fn of(container: &'a Container) -> Option<Self> {
         [&container.caller_env, &container.bundle.process.env]
             .into_iter()
-            .find(|env| ["SLURM_JOB_ID", "FLUX_JOB_ID"].iter().any(|id| env.get(id).is_some()))
+            .find(|env| is_in(env))
             .filter(|_| !pod::is_pod(&container.bundle))
             .map(|env| Self { env })
     }
@@ -93,6 +93,10 @@ impl<'a> Job<'a> {
         };
         parse().with_context(|| format!("the job's {name}={value}"))
     }
+}
+
+pub fn is_in(env: &Env) -> bool {
+    ["SLURM_JOB_ID", "FLUX_JOB_ID"].iter().any(|id| env.get(id).is_some())
 }
 
 /// The ways in which schedulers and users hide every GPU from CUDA.

@@ -30,16 +30,20 @@ pub struct Holding {
 }
 
 impl Holding {
+    /// Those of its IDs that are NVIDIA's. A shared GPU's ends in the number of the share.
+    pub fn uuids(&self) -> impl Iterator<Item = &str> {
+        let ids = self.ids.iter().map(|id| id.split_once("::").map_or(&**id, |(id, _)| id));
+        ids.filter(|id| id.starts_with("GPU-") || id.starts_with("MIG-"))
+    }
+
     pub fn includes(&self, gpu: &Gpu) -> bool {
-        let is_named = |id: &String| {
-            // A shared GPU's ID ends in the number of the share.
-            let id = id.split_once("::").map_or(&**id, |(id, _)| id);
-            id == gpu.facts.uuid
-                || gpu.facts.mig.is_none() && PciAddress::parse(id) == Some(gpu.facts.pci)
-        };
+        let is_named =
+            |id: &String| gpu.facts.mig.is_none() && PciAddress::parse(id) == Some(gpu.facts.pci);
         let is_passed =
             |node: &gpushim_cdi::DeviceNode| self.replied.iter().any(|path| node.path == **path);
-        self.ids.iter().any(is_named) || gpu.compute_nodes().all(is_passed)
+        self.uuids().any(|uuid| uuid == gpu.facts.uuid)
+            || self.ids.iter().any(is_named)
+            || gpu.compute_nodes().all(is_passed)
     }
 }
 
@@ -136,6 +140,5 @@ fn holding(entry: Entry) -> Result<Holding> {
         listed.filter(|word| word.contains('/')).map(String::from).collect();
     replied.extend(envs.iter().map(|(name, value)| origin(name, value)));
     replied.extend([mounts, devices, cdi_devices].into_iter().flatten().map(|named| named.name));
-    // Only a GPU plugin's word counts for GPUs: a NIC's ID is a PCI address too.
     Ok(Holding { container: entry.container_name.into(), vendor, ids, replied })
 }

@@ -41,7 +41,7 @@ pub struct Allocation {
 impl Allocation {
     pub fn of(container: &Container, pod: Option<&Pod>, inventory: &Inventory) -> Result<Self> {
         if let Some(pod) = pod {
-            return Ok(pod.allocation(container, inventory));
+            return pod.allocation(container, inventory);
         }
         let reach: GpuSet = (0..inventory.gpus.len()).collect();
         let (holder, gpus) = match Job::of(container) {

@@ -6,10 +6,11 @@ use gpushim_cdi::bundle::View;
 use gpushim_config::{Config, Gpus, Net, Permission, Rdma};
 
 use super::kubelet::{self, Holding};
-use super::{Allocation, GpuSet, Holder};
+use super::{Allocation, GpuSet, Holder, job};
 use crate::container::Container;
 use crate::node::Inventory;
-use crate::request::{Extra, Request, Scope};
+use crate::node::gpu::Vendor;
+use crate::request::{Extra, Request, Scope, cdi_names, names_gpu};
 
 /// The keys that containerd and CRI-O write last: the pod's UID, namespace and name, and the
 /// container's name. Under either, a pod may be able to imitate the other's.
@@ -80,6 +81,13 @@ impl Pod {
 
     fn identify(container: &Container, config: &Config) -> Result<Self> {
         let annotations = &container.bundle.annotations;
+        // An older Podman copies an image's annotations, and a namespace's name brings its grants.
+        let by_podman =
+            annotations.get("io.container.manager").is_some_and(|name| name == "libpod");
+        ensure!(
+            !by_podman && !job::is_in(&container.caller_env),
+            "the container has a Kubernetes pod's annotations, but Podman or a job starts it; remove them"
+        );
         let [uid, namespace, name, container_name] = [0, 1, 2, 3].map(|field| {
             let [first, second] = IDENTITY_KEYS.map(|keys| keys[field]);
             match (annotations.get(first), annotations.get(second)) {
@@ -134,6 +142,10 @@ impl Pod {
         let holds_gpus = recorded.or(given).is_some();
         if !holds_gpus && self.holdings.iter().any(|holding| holding.vendor.is_some()) {
             request = Request::read_in(Scope::Container, container)?;
+            let pod_wide = cdi_names(container)?;
+            request
+                .cdi
+                .retain(|name| !pod_wide.contains(name) || self.was_replied(&name.to_string()));
         }
         if given.is_some() {
             // The engine has read the plugin's CDI names itself.
@@ -142,9 +154,17 @@ impl Pod {
         if request == Request::default() {
             return Ok(request);
         }
+        // An image's "all" for the other vendor is no word about this pod's GPUs.
+        if recorded.is_some()
+            && request.vendor != recorded
+            && request.vendor_gpus.take_if(|asked| asked.value == Gpus::All).is_some()
+        {
+            request.vendor = None;
+        }
         request.vendor = request.vendor.or(recorded);
-        let names_gpus =
-            request.gpus.is_some() || request.vendor_gpus.is_some() || !request.cdi.is_empty();
+        let names_gpus = request.gpus.is_some()
+            || request.vendor_gpus.is_some()
+            || request.cdi.iter().any(names_gpu);
         request.held_gpus = !names_gpus && recorded.is_some();
 
         // Most CUDA images say "all". With nothing to give, not even a broken driver may stop them.
@@ -183,8 +203,21 @@ impl Pod {
             .try_for_each(|(permission, asked)| self.require(permission, asked, config))
     }
 
-    pub(super) fn allocation(&self, container: &Container, inventory: &Inventory) -> Allocation {
+    pub(super) fn allocation(
+        &self,
+        container: &Container,
+        inventory: &Inventory,
+    ) -> Result<Allocation> {
         let all = &inventory.gpus;
+        if inventory.driver.is_some() && inventory.vendor == Vendor::Nvidia {
+            for uuid in self.own_holdings().flat_map(Holding::uuids) {
+                let is_there = all.iter().any(|gpu| gpu.facts.uuid == uuid);
+                ensure!(
+                    is_there,
+                    "the kubelet allocated {uuid}, which this node no longer has; restart the device plugin, and replace the pod"
+                );
+            }
+        }
         let node: GpuSet = (0..all.len()).collect();
         let among = |holdings: Vec<&Holding>| -> GpuSet {
             let holds = |gpu: &usize| {
@@ -200,12 +233,8 @@ impl Pod {
         let widened = |permission, set: &GpuSet| {
             if self.grants.contains(&permission) { &node } else { set }.clone()
         };
-        Allocation {
-            holder: Holder::Pod,
-            gpus: widened(Permission::Gpus, &held),
-            reach: widened(Permission::Peers, &of_pod),
-            held,
-        }
+        let (gpus, reach) = (widened(Permission::Gpus, &held), widened(Permission::Peers, &of_pod));
+        Ok(Allocation { holder: Holder::Pod, gpus, reach, held })
     }
 
     /// How a CNI plugin is told of the pod.

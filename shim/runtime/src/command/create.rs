@@ -1,8 +1,8 @@
 //! `create` and `run`: edit the bundle.
 
+use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::{env, fs};
 
 use anyhow::{Context, Error, Result, ensure};
 use gpushim_cdi::NodeType;
@@ -17,7 +17,7 @@ use crate::container::Container;
 use crate::plan::Plan;
 use crate::record::{Record, Records};
 use crate::request::Request;
-use crate::resolve;
+use crate::{resolve, subprocess};
 
 pub struct Target<'a> {
     pub id: &'a str,
@@ -83,7 +83,7 @@ fn edit(
 ) -> Result<()> {
     let edited = || {
         let mut document = bundle.document()?;
-        apply(plan, container, records, &env::current_exe()?, bundle.path(), &mut document)?;
+        apply(plan, container, records, &subprocess::own_path()?, bundle.path(), &mut document)?;
         anyhow::Ok(document)
     };
     let document = edited().with_context(|| format!("cannot edit {}", bundle.path().display()))?;

@@ -45,6 +45,19 @@ pub fn run() -> Result<()> {
     fs::create_dir(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
     let lines = fstab(&plan, &container, &folder)?;
     append(&mounts, &lines)?;
+    if !plan.unset.is_empty() {
+        let text = fs::read(&environ)?;
+        let is_kept = |line: &&[u8]| {
+            !plan.unset.iter().any(|name| line.starts_with(format!("{name}=").as_bytes()))
+        };
+        fs::write(
+            &environ,
+            text.split_inclusive(|byte| *byte == b'\n')
+                .filter(is_kept)
+                .collect::<Vec<_>>()
+                .concat(),
+        )?;
+    }
     append(
         &environ,
         plan.edits.env.iter().map(|entry| format!("{entry}\n")).collect::<String>().as_bytes(),

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use super::{Inputs, Plan, gpus};
 use crate::allocation::GpuSet;
 use crate::container::Container;
-use crate::hook::toolkit;
 use crate::node::gpu::{Driver, Gpu, Vendor};
 use crate::node::nvidia::{Content, DriverFiles};
 
@@ -78,7 +77,7 @@ impl DriverMount {
 }
 
 pub(super) fn drop_toolkit_hook(plan: &mut Plan, container: &Container) {
-    if container.bundle.hooks.prestart.iter().any(|hook| toolkit::is_hook(&hook.path)) {
+    if container.calls_toolkit_hook() {
         plan.drops_toolkit_hook = true;
         plan.note("NVIDIA's prestart hook", "dropped, as gpushim does its work");
     }
@@ -100,11 +99,12 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, own: &GpuSet) -> Result<()> 
         }
     }
 
+    let versioned = format!("libcuda.so.{}", driver.version);
     let is_driver = |path: &&PathBuf| {
+        let is_substitute = path.iter().any(|dir| dir == "stubs" || dir == "compat");
         DriverMount::DIRS.iter().any(|dir| *path == Path::new(dir))
-            || path
-                .file_name()
-                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcuda.so"))
+            || path.ends_with(&versioned)
+            || path.ends_with("libcuda.so.1") && !is_substitute
     };
     let present = plan.destinations(container).find(is_driver).cloned();
     if let Some(path) = present {

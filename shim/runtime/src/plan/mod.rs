@@ -27,6 +27,7 @@ use crate::allocation::{Allocation, GpuSet};
 use crate::container::{Container, is_same};
 use crate::net::Attachment;
 use crate::node::Inventory;
+use crate::node::gpu::Vendor;
 use crate::request::Request;
 use crate::specs::SpecDevices;
 
@@ -55,6 +56,8 @@ pub struct Plan {
     pub shm_size: Option<String>,
     /// Set where the program must be kept from GPUs that the container can open.
     pub visibility: Option<Visibility>,
+    /// Variables of the image that would overwrite each task's own.
+    pub unset: Vec<&'static str>,
     /// The bundle calls the hook of NVIDIA's toolkit, whose work this plan does.
     pub drops_toolkit_hook: bool,
     pub decisions: Vec<Decision>,
@@ -139,6 +142,12 @@ fn add_for_every_task(plan: &mut Plan, inputs: &Inputs) -> Result<Vec<Card>> {
             "has no effect under Pyxis, where each task has the GPUs that Slurm gives it",
         );
     }
+    for name in Vendor::ALL.map(Vendor::visible_devices) {
+        if container.bundle.process.env.get(name).is_some() {
+            plan.unset.push(name);
+            plan.note(name, "left to each task");
+        }
+    }
     driver::add(plan, inputs, &GpuSet::new())?;
     mps::add(plan, inputs, true)?;
     Ok(gpus::driver(inventory)?.slots.iter().map(|slot| (*slot, slot.to_string())).collect())
@@ -153,8 +162,14 @@ fn choose_paths<'a>(
     let Some(asked) = inputs.request.rdma_or_default(inputs.config, !cards.is_empty()) else {
         return Ok((Vec::new(), net::choose(inputs, &[])?));
     };
-    let both = rdma::choose(inputs, &asked, cards)
-        .and_then(|devices| net::choose(inputs, &devices).map(|interfaces| (devices, interfaces)));
+    let both = match rdma::choose(inputs, &asked, cards) {
+        // An interface that was asked for is not for "auto" to do without.
+        Ok(devices) if inputs.request.net.is_some() => {
+            return Ok((devices.clone(), net::choose(inputs, &devices)?));
+        }
+        Ok(devices) => net::choose(inputs, &devices).map(|interfaces| (devices, interfaces)),
+        Err(error) => Err(error),
+    };
     match both {
         Err(error) if asked.value == gpushim_config::Rdma::Auto => {
             plan.note("no RDMA", format!("{error:#}"));

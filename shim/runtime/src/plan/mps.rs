@@ -28,7 +28,8 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, has_gpu: bool) -> Result<()>
         let shared = container.bundle.mount_at("/dev/shm").filter(|shm| {
             let engines = shm.source.ends_with("userdata/shm")
                 && shm.source.starts_with(&container.dir)
-                || shm.source.ends_with("shm") && pod::is_pod(&container.bundle);
+                || pod::sandbox_id(&container.bundle)
+                    .is_some_and(|id| shm.source.iter().any(|dir| dir == id));
             shm.is_bind() && !engines
         });
         ensure!(

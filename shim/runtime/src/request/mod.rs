@@ -104,7 +104,12 @@ impl Request {
                     self.vendor_gpus = visible.gpus;
                     self.cdi.extend(visible.cdi);
                 }
-                None => self.held_gpus = Job::of(container).is_some_and(|job| job.has_gpus()),
+                None => {
+                    self.held_gpus = Job::of(container).is_some_and(|job| {
+                        job.has_gpus()
+                            || container.is_shared_by_tasks() && job.count_on_node() > Some(0)
+                    })
+                }
             }
         }
         let wants_gpus = self.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None)
@@ -138,7 +143,7 @@ pub fn may_ask(config_json: &[u8], caller_env: &Env) -> bool {
     signs.iter().any(|sign: &String| memchr::memmem::find(&text, sign.as_bytes()).is_some())
 }
 
-fn cdi_names(container: &Container) -> Result<Vec<QualifiedName>> {
+pub(crate) fn cdi_names(container: &Container) -> Result<Vec<QualifiedName>> {
     let mut names = Vec::new();
     for (key, value) in &container.bundle.annotations {
         if key.trim().to_ascii_lowercase().starts_with(CDI_PREFIX) {
@@ -150,7 +155,7 @@ fn cdi_names(container: &Container) -> Result<Vec<QualifiedName>> {
     Ok(names)
 }
 
-fn names_gpu(name: &QualifiedName) -> bool {
+pub(crate) fn names_gpu(name: &QualifiedName) -> bool {
     Vendor::ALL.iter().any(|vendor| name.kind.ends_with(vendor.kind())) || name.kind == GPU_KIND
 }
 

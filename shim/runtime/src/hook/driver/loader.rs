@@ -78,5 +78,7 @@ fn configure(image: &Root, lib: &Path) -> Result<()> {
 
 fn write_into(image: &Root, path: &Path, content: &[u8]) -> Result<()> {
     let (dir, name) = path.parent().zip(path.file_name()).context("no folder")?;
-    Ok(files::replace_in(image.make_own_dir(dir)?, name, content, Access::PUBLIC)?)
+    let dir = image.make_own_dir(dir)?;
+    files::sweep(&dir);
+    Ok(files::replace_in(dir, name, content, Access::PUBLIC)?)
 }

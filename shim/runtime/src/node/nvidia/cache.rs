@@ -1,11 +1,11 @@
 //! The cache of what NVML said. Asking it takes from milliseconds to many seconds, and needs a
 //! dynamic program, so `gpushimctl` is run for that, once, when the cache no longer fits the node.
 
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 use gpushim_cdi::files::{self, Access};
@@ -150,6 +150,7 @@ fn discover(dir: &Path, stamp: &Stamp, config: &Config) -> Result<Discovery> {
         expires: (!complete && !explained).then(|| SystemTime::now() + PARTIAL_LIFETIME),
         discovery,
     };
+    files::sweep_at(dir);
     let shared = complete && dir == Path::new(state::NODE_DIR);
     let path = if shared { dir.join(SHARED_NAME) } else { private_path(dir, config) };
     files::replace(&path, &serde_json::to_vec(&entry)?, Access::PUBLIC)
@@ -158,7 +159,7 @@ fn discover(dir: &Path, stamp: &Stamp, config: &Config) -> Result<Discovery> {
 }
 
 fn query(config: &Config) -> Result<Discovery> {
-    let mut command = Command::new(env::current_exe()?.with_file_name("gpushimctl"));
+    let mut command = Command::new(subprocess::own_path()?.with_file_name("gpushimctl"));
     command.arg(QUERY_COMMAND).arg(&config.driver_root).env_clear().current_dir("/");
     let output = subprocess::run(&mut command, &[], PATIENCE)?;
     if !output.status.success() {

@@ -1,0 +1,153 @@
+//! Calls of the runtime.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use gpushim_integration::bundle::Bundle;
+use gpushim_integration::image::compile;
+use gpushim_integration::kubernetes::RECORD;
+use gpushim_integration::machines::Model;
+use gpushim_integration::shell::{SCRATCH, command, on_path, write};
+use serde_json::json;
+
+use crate::measure::{Table, Who, time};
+use crate::rig::{ALL_GPUS, Rig, peak};
+
+pub const WITHOUT_PEER: &[Who] = &[Who::Bare, Who::Gpushim];
+
+pub fn run(rig: &Rig, table: &Table) -> Result<()> {
+    let everyone = &rig.everyone;
+    let state = |who: Who| rig.command(who, "runc", &["state", &rig.running[who as usize].id]);
+    table.row("Pass-through call (`state`)", 500, everyone, |who| time(&mut state(who)?))?;
+    let floor = format!(
+        "int execv(); int main(int count, char **args) {{ return execv({:?}, args); }}",
+        rig.programs[0]
+    );
+    compile("cc -O2 -static", &floor, Path::new("/usr/local/bin/floor"))?;
+    table.row(
+        "The same, with a static C program that only execs in gpushim's place",
+        500,
+        WITHOUT_PEER,
+        |who| match who {
+            Who::Bare => time(&mut state(who)?),
+            _ => time(command("/usr/local/bin/floor").args(state(Who::Bare)?.get_args())),
+        },
+    )?;
+    table.row("`exec` in an 8-GPU container", 100, everyone, |who| {
+        let file = format!("{SCRATCH}/process.json");
+        write(
+            &file,
+            json!({ "args": ["true"], "cwd": "/", "env": ["PATH=/usr/bin:/bin", ALL_GPUS] })
+                .to_string(),
+        )?;
+        time(&mut rig.command(
+            who,
+            "runc",
+            &["exec", "--process", &file, &rig.running[who as usize].id],
+        )?)
+    })?;
+
+    idle_row(rig, table, "`create` alone, no request", everyone, 300, |bundle| Ok(bundle))?;
+    idle_row(rig, table, "`create` alone, 8 GPUs", everyone, 300, |bundle| bundle.env(ALL_GPUS))?;
+    write_specs(100)?;
+    idle_row(
+        rig,
+        table,
+        "`create` alone, a CDI name among 100 spec files",
+        everyone,
+        10,
+        ask_by_name,
+    )?;
+    fs::remove_dir_all("/etc/cdi")?;
+
+    table.row("Start, no request", 100, everyone, |who| {
+        rig.start(who, "runc", |bundle| Ok(bundle))
+    })?;
+    table.row("Start, 1 GPU", 100, everyone, |who| {
+        rig.start(who, "runc", |bundle| bundle.env("NVIDIA_VISIBLE_DEVICES=3"))
+    })?;
+    table.row("Start, 8 GPUs", 150, everyone, |who| {
+        rig.start(who, "runc", |bundle| bundle.env(ALL_GPUS))
+    })?;
+    for (case, requests) in [
+        ("Start, 2 GPUs, 6 peers, InfiniBand", "gpus=0,1 peers=nvlink rdma=nearest"),
+        ("Start, 8 GPUs, RoCE and its interface", "gpus=all rdma=mlx5_6"),
+    ] {
+        table.row(case, 50, WITHOUT_PEER, |who| {
+            rig.start(who, "runc", |bundle| bundle.ask(requests))
+        })?;
+    }
+    if on_path("youki").is_some() {
+        table.row("Start under youki, 8 GPUs", 25, everyone, |who| {
+            rig.start(who, "youki", |bundle| bundle.env(ALL_GPUS))
+        })?;
+    }
+    write_record(100)?;
+    table.row("Start of a pod: its sandbox, and a container with 8 GPUs", 100, everyone, |who| {
+        let sandbox = rig.start(who, "runc", |bundle| {
+            bundle.annotate("io.kubernetes.cri.container-type", "sandbox")
+        })?;
+        Ok(sandbox + rig.start(who, "runc", in_pod)?)
+    })
+}
+
+/// A `create` with nothing behind the shim, and the shim's peak memory.
+pub fn idle_row(
+    rig: &Rig,
+    table: &Table,
+    case: &str,
+    contenders: &[Who],
+    percent: u32,
+    ask: impl Fn(&Bundle) -> Result<&Bundle>,
+) -> Result<()> {
+    let create = rig.idle_create(ask)?;
+    table.row_with_memory(case, percent, contenders, peak(&create(Who::Gpushim)?)?, |who| {
+        time(&mut create(who)?)
+    })
+}
+
+/// Each is a vendor's own, of 8 devices and 40 libraries.
+pub fn write_specs(count: usize) -> Result<()> {
+    let devices: String = (0..8)
+        .map(|n| {
+            format!("- name: card{n}\n  containerEdits:\n    deviceNodes:\n    - path: /dev/zero\n")
+        })
+        .collect();
+    let mount = |n| {
+        format!(
+            "  - hostPath: /usr/lib/libpart{n}.so.1\n    containerPath: /usr/lib/libpart{n}.so.1\n    options: [ro, nosuid, nodev, bind]\n"
+        )
+    };
+    let mounts: String = (0..40).map(mount).collect();
+    let spec = |n| {
+        format!(
+            "cdiVersion: 0.5.0\nkind: vendor{n}.example/card\ndevices:\n{devices}containerEdits:\n  mounts:\n{mounts}"
+        )
+    };
+    (0..count).try_for_each(|n| write(format!("/etc/cdi/vendor{n}.yaml"), spec(n)))
+}
+
+pub fn ask_by_name(bundle: &Bundle) -> Result<&Bundle> {
+    bundle.annotate("cdi.k8s.io/a", "vendor0.example/card=card3")
+}
+
+/// A kubelet's record, in which the first pod holds every GPU.
+pub fn write_record(entries: usize) -> Result<()> {
+    let uuids: Vec<_> = Model::Nvswitch8.machine().gpus.into_iter().map(|gpu| gpu.uuid).collect();
+    let entry = |n| json!({ "PodUID": format!("pod-{n}"), "ContainerName": "main", "ResourceName": "nvidia.com/gpu", "DeviceIDs": { "0": uuids }, "AllocResp": "" });
+    write(
+        RECORD,
+        json!({ "Data": { "PodDeviceEntries": (0..entries).map(entry).collect::<Vec<_>>() } })
+            .to_string(),
+    )
+}
+
+pub fn in_pod(bundle: &Bundle) -> Result<&Bundle> {
+    for (key, value) in
+        [("sandbox-uid", "pod-0"), ("sandbox-namespace", "default"), ("container-name", "main")]
+    {
+        bundle.annotate(&format!("io.kubernetes.cri.{key}"), value)?;
+    }
+    bundle.env(ALL_GPUS)
+}

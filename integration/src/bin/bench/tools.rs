@@ -1,0 +1,76 @@
+//! Attaching an interface, beside the CNI macvlan plugin, and each of gpushimctl's commands.
+
+use std::fs::File;
+
+use anyhow::{Context, Result};
+use gpushim_integration::machines::FAST_INTERFACE;
+use gpushim_integration::shell::{Outcome, SCRATCH, background, command, wait_until, write};
+use serde_json::json;
+
+use crate::measure::{Table, Who, time};
+use crate::rig::{IDLE, Rig};
+
+pub fn run(rig: &Rig, table: &Table) -> Result<()> {
+    attach(rig, table)?;
+    let inspect = format!("inspect {}", rig.running[Who::Gpushim as usize].id);
+    let others = [
+        "list",
+        "topo",
+        "explain --gpus all --rdma nearest",
+        "doctor",
+        "labels",
+        "discover",
+        "generate --output -",
+        "install docker --dry-run",
+    ];
+    for words in others.into_iter().chain([&*inspect]) {
+        let name = words.split(' ').next().unwrap_or_default();
+        table.row(&format!("`gpushimctl {name}`"), 25, &[Who::Gpushim], |_| {
+            time(&mut command(&format!("gpushimctl {words}")))
+        })?;
+    }
+    Ok(())
+}
+
+/// Each makes a macvlan link in a new namespace, with an address from `host-local`.
+fn attach(rig: &Rig, table: &Table) -> Result<()> {
+    let bundle = rig.bundle()?;
+    rig.create(Who::Gpushim, IDLE, bundle.ask(&format!("net={FAST_INTERFACE}"))?)?.succeed()?;
+    let hook = bundle.config()?["hooks"]["createRuntime"][0]["args"].take();
+    let hook: Vec<String> = serde_json::from_value(hook).context("no hook")?;
+    let ipam = json!({ "type": "host-local", "subnet": "10.201.0.0/16", "dataDir": format!("{SCRATCH}/cni") });
+    let network = json!({ "cniVersion": "0.4.0", "name": "bench", "type": "macvlan", "master": FAST_INTERFACE, "ipam": ipam });
+    let input = format!("{SCRATCH}/input.json");
+
+    let case = "Attaching an interface; the peer is the CNI macvlan plugin";
+    table.row(case, 50, &[Who::Gpushim, Who::Peer], |who| {
+        let (mut holder, _) = background(&mut command("unshare --net sleep 600"))?;
+        let (pid, own) = (holder.id(), std::fs::read_link("/proc/self/ns/net")?);
+        let namespace = format!("/proc/{pid}/ns/net");
+        wait_until("it has a namespace", || {
+            std::fs::read_link(&namespace).is_ok_and(|found| found != own)
+        })?;
+        let mut attach = command(if who == Who::Peer { "/opt/cni/bin/macvlan" } else { "gpushim" });
+        attach.args(&hook[1..]).envs([
+            ("CNI_COMMAND", "ADD"),
+            ("CNI_IFNAME", "net1"),
+            ("CNI_PATH", "/opt/cni/bin"),
+        ]);
+        attach.env("CNI_CONTAINERID", pid.to_string()).env("CNI_NETNS", namespace);
+        write(
+            &input,
+            if who == Who::Peer {
+                network.to_string()
+            } else {
+                json!({ "id": "job", "pid": pid }).to_string()
+            },
+        )?;
+        let taken = time(attach.stdin(File::open(&input)?))?;
+        holder.kill().and_then(|()| holder.wait())?;
+        // As a stop would, for both.
+        ["/run/gpushim/net/links".into(), format!("{SCRATCH}/cni")]
+            .iter()
+            .for_each(|dir: &String| drop(std::fs::remove_dir_all(dir)));
+        Ok(taken)
+    })
+}
