@@ -9,7 +9,6 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::SystemTime;
 
-use serde_json::{Value, json};
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
@@ -50,9 +49,10 @@ impl Log {
         };
         let Some(mut file) = self.file.get_or_init(open).as_ref() else { return };
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let message = serde_json::to_string(message).unwrap_or_default();
         let line = match self.json {
-            true => format!("{}\n", json!({ "level": level, "msg": message, "time": time })),
-            false => format!("time=\"{time}\" level={level} msg={}\n", Value::from(message)),
+            true => format!("{{\"level\":\"{level}\",\"msg\":{message},\"time\":\"{time}\"}}\n"),
+            false => format!("time=\"{time}\" level={level} msg={message}\n"),
         };
         let _ = file.write_all(line.as_bytes());
     }

@@ -87,9 +87,13 @@ impl<'a> LoaderCache<'a> {
 
     /// Adds `entries`, each ahead of any that has its name already.
     pub fn prefer(&mut self, entries: impl IntoIterator<Item = Entry<'a>>) {
+        let order = |a: &Entry, b: &Entry| compare_names(b.name, a.name);
+        let mut entries: Vec<_> = entries.into_iter().collect();
+        // Two sorted runs are merged, where anything else would be sorted anew.
+        entries.sort_by(order);
         self.entries.splice(0..0, entries);
         // The loader bisects the table, and then takes the first entry that fits.
-        self.entries.sort_by(|a, b| compare_names(b.name, a.name));
+        self.entries.sort_by(order);
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -163,5 +167,8 @@ fn compare_names(a: &[u8], b: &[u8]) -> Ordering {
         };
         runs.map(token).chain([Token::Byte(0)])
     }
-    tokens(a).cmp(tokens(b))
+    // What the two share decides nothing, unless it is the start of a number.
+    let shared = a.iter().zip(b).take_while(|(a, b)| a == b).count();
+    let start = a[..shared].iter().rposition(|byte| !byte.is_ascii_digit()).map_or(0, |at| at + 1);
+    tokens(&a[start..]).cmp(tokens(&b[start..]))
 }
