@@ -81,3 +81,13 @@ fn xgmi_peers_are_hidden_in_the_order_that_rocm_counts() {
         Ok(())
     });
 }
+
+#[test]
+fn a_gpu_at_the_start_of_a_domain_of_its_own_is_found() {
+    on_node(Amd4, || {
+        let properties = "simd_count 1216\nlocation_id 0\ndomain 2\ndrm_render_minor 128\n";
+        write("/sys/class/kfd/kfd/topology/nodes/1/properties", properties)?;
+        assert_eq!(json_of("list")?["gpus"][4]["pci"], "0002:00:00.0");
+        Ok(())
+    });
+}

@@ -52,7 +52,7 @@ fn read_facts(node: &str) -> Option<GpuFacts> {
     number("simd_count")?;
     let minor = number("drm_render_minor")?.try_into().ok()?;
     let domain = number("domain").unwrap_or(0).try_into().ok()?;
-    let pci = PciAddress::from_routing_id(domain, number("location_id")? as u16);
+    let pci = PciAddress::from_routing_id(domain, number("location_id").unwrap_or(0) as u16);
     let card = pci.first_function();
     let id = number("unique_id");
     let target = number("gfx_target_version").unwrap_or(0);
