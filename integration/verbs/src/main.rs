@@ -78,7 +78,7 @@ fn probe(device: &Device, partner: &Partner, bytes: usize) -> Result<(String, f6
     // RoCE v2 has the highest type.
     let entry = first_port()
         .filter(is_ours)
-        .max_by_key(|entry| (entry.gid_type as u32, address(entry).to_canonical().is_ipv4()));
+        .max_by_key(|entry| (entry.gid_type, address(entry).to_canonical().is_ipv4()));
     let entry =
         entry.or(first_port().next()).context("it has no GID; give its interface an address")?;
     let rate = transfer::run(&context, entry.gid_index, partner, bytes)?;
