@@ -4,6 +4,12 @@ use crate::support::*;
 
 const REQUEST: &str = "gpus=0 peers=nvlink rdma=nearest";
 
+fn fresh(image: &Path) -> Result<Bundle> {
+    let bundle = Bundle::new(image)?;
+    bundle.ask(REQUEST)?;
+    Ok(bundle)
+}
+
 /// The paths, but not the sizes, of what is below `dir`.
 fn paths(dir: impl AsRef<Path>) -> Result<Vec<String>> {
     Ok(tree(dir.as_ref())?
@@ -39,16 +45,13 @@ fn killed_at(syscall: &str, count: usize) -> String {
 fn a_create_that_is_killed_around_any_rename_leaves_the_old_bundle_or_the_new() {
     on_node(Pairs4, || {
         let image = image::small()?;
-        let fresh = || {
-            Bundle::new(&image).and_then(|bundle| bundle.ask(REQUEST).map(drop).map(|()| bundle))
-        };
         write("/run/trace", "")?;
-        let (clean, shim) = (remains(&fresh()?)?, shim_for("true")?);
+        let (clean, shim) = (remains(&fresh(&image)?)?, shim_for("true")?);
         // Each rename is followed by the closing of its draft.
         for syscall in ["renameat", "close"] {
             let mut kills = 0;
             for count in 1.. {
-                let bundle = fresh()?;
+                let bundle = fresh(&image)?;
                 fs::remove_file("/run/gpushim/inventory.json")?;
                 let old = fs::read(bundle.config_path())?;
                 let finished = bundle
@@ -77,10 +80,7 @@ fn a_create_that_is_killed_around_any_rename_leaves_the_old_bundle_or_the_new() 
 fn a_hook_that_is_killed_at_any_step_leaves_nothing() {
     on_node(Pairs4, || {
         let image = image::small()?;
-        let fresh = || {
-            Bundle::new(&image).and_then(|bundle| bundle.ask(REQUEST).map(drop).map(|()| bundle))
-        };
-        let clean = remains(&fresh()?)?;
+        let clean = remains(&fresh(&image)?)?;
         for (stage, syscall, counts) in [
             ("createContainer", "renameat", &[1, 2][..]),
             ("createContainer", "symlinkat", &[1, 9]),
@@ -91,7 +91,7 @@ fn a_hook_that_is_killed_at_any_step_leaves_nothing() {
             ("poststop", "sendto", &[1]),
         ] {
             for count in counts {
-                let bundle = fresh()?;
+                let bundle = fresh(&image)?;
                 edit_only(&bundle)?;
                 let edited = fs::read(bundle.config_path())?;
                 bundle.edit(|config| {

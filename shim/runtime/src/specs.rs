@@ -76,9 +76,8 @@ impl SpecDevices {
 
 /// A spec that we generated is a snapshot of discovery, and discovery itself is never stale.
 fn has_foreign_definition(registry: &Registry, name: &QualifiedName) -> bool {
-    let is_ours = |hook: &gpushim_cdi::Hook| hook.args.iter().any(|arg| arg == hook::FLAG);
     registry.file_for(name).is_some_and(|file| {
-        !file.is_ok_and(|file| file.spec.container_edits.hooks.iter().any(is_ours))
+        !file.is_ok_and(|file| file.spec.container_edits.hooks.iter().any(hook::is_ours))
     })
 }
 

@@ -121,11 +121,7 @@ pub fn specs(config: &Config, driver: Option<&Driver>) -> Vec<Finding> {
 
 fn staleness(file: &SpecFile, driver: Option<&Driver>) -> Option<String> {
     let spec = &file.spec;
-    let ours = spec
-        .container_edits
-        .hooks
-        .iter()
-        .find(|hook| hook.args.iter().any(|arg| arg == hook::FLAG));
+    let ours = spec.container_edits.hooks.iter().find(|hook| hook::is_ours(hook));
     if let Some((hook, driver)) =
         ours.zip(driver).filter(|(hook, driver)| !hook.args.concat().contains(&driver.version))
     {

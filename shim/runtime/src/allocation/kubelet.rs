@@ -29,11 +29,15 @@ pub struct Holding {
     pub replied: Vec<String>,
 }
 
+fn is_uuid(id: &str) -> bool {
+    id.starts_with("GPU-") || id.starts_with("MIG-")
+}
+
 impl Holding {
     /// Those of its IDs that are NVIDIA's. A shared GPU's ends in the number of the share.
     pub fn uuids(&self) -> impl Iterator<Item = &str> {
         let ids = self.ids.iter().map(|id| id.split_once("::").map_or(&**id, |(id, _)| id));
-        ids.filter(|id| id.starts_with("GPU-") || id.starts_with("MIG-"))
+        ids.filter(|id| is_uuid(id))
     }
 
     pub fn includes(&self, gpu: &Gpu) -> bool {
@@ -128,7 +132,7 @@ fn holding(entry: Entry) -> Result<Holding> {
     let Reply { envs, mounts, devices, annotations, cdi_devices } = Reply::decode(&*bytes)?;
 
     // A site can rename its resources, so they are known by what they give.
-    let vendor = if ids.iter().any(|id| id.starts_with("GPU-") || id.starts_with("MIG-")) {
+    let vendor = if ids.iter().any(|id| is_uuid(id)) {
         Some(Vendor::Nvidia)
     } else {
         let is_named = |vendor: &Vendor| entry.resource_name.starts_with(vendor.kind());

@@ -23,6 +23,10 @@ use crate::record::Records;
 /// The first argument of a hook. It is a flag, so that it can take no verb from any runtime.
 pub const FLAG: &str = "--gpushim-hook";
 
+pub fn is_ours(hook: &gpushim_cdi::Hook) -> bool {
+    hook.args.iter().any(|arg| arg == FLAG)
+}
+
 /// A runtime ignores a field of `config.json` that it does not know.
 pub(crate) const DRIVER_KEY: &str = "io.gpushim.driver";
 
