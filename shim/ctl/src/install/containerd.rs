@@ -97,9 +97,7 @@ fn cri_key(version: u64) -> Key {
 /// runc's settings, such as `SystemdCgroup`, and then ours.
 fn runtime_entry(setup: &Setup, cri: &Key, documents: &[Value]) -> Value {
     let (runtimes, ours) = (cri.join(&["runtimes"]), cri.join(&["runtimes", setup.name]));
-    let last = |key: Key| {
-        documents.iter().rev().map(|document| key.get(document)).find(|value| !value.is_null())
-    };
+    let last = |key: Key| key.last_in(documents);
     let default = last(cri.join(&["default_runtime_name"])).and_then(Value::as_str);
     let models =
         default.into_iter().chain(["runc"]).filter_map(|name| last(runtimes.join(&[name])));

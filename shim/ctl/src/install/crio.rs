@@ -20,9 +20,7 @@ pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
     documents.push(Format::Toml.parse(&setup.text()?)?);
 
     let section = Key::new(&["crio", "runtime"]);
-    let last = |key: Key| {
-        documents.iter().rev().map(|document| key.get(document)).find(|value| !value.is_null())
-    };
+    let last = |key: Key| key.last_in(&documents);
     let default = last(section.join(&["default_runtime"])).and_then(Value::as_str);
     let model = default
         .into_iter()

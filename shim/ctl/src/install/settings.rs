@@ -35,6 +35,11 @@ impl Key {
         self.0.iter().fold(document, |value, name| &value[name])
     }
 
+    /// Its value where each document overrides those before it.
+    pub fn last_in<'a>(&self, documents: &'a [Value]) -> Option<&'a Value> {
+        documents.iter().rev().map(|document| self.get(document)).find(|value| !value.is_null())
+    }
+
     /// One setting for each value in `table`, so that a table that is there keeps its other keys.
     pub fn flatten(&self, table: &Value) -> Vec<Setting> {
         match table {
