@@ -1,15 +1,17 @@
 //! Applying container edits to a bundle, with the results of the CDI reference library.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
+use std::mem;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use oci_spec::runtime as oci;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::RawValue;
 
-use crate::bundle::{Document, Env, view};
+use crate::bundle::{Document, Env, Item, view};
 use crate::{ContainerEdits, DeviceNode, Hook, HookStage, Mount, NodeType};
 
 /// Given no environment, runc hands a hook its own, which by then can be the image's.
@@ -40,7 +42,7 @@ impl ContainerEdits {
     }
 }
 
-impl Document {
+impl Document<'_> {
     /// Adds the groups that the list at `path` lacks. Root's is never added.
     pub fn add_groups(&mut self, path: &[&str], groups: &[u32]) -> Result<()> {
         if groups.is_empty() {
@@ -56,7 +58,8 @@ fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
         return Ok(());
     }
     let user: view::User = bundle.get(&["process", "user"])?;
-    let (mut devices, mut rules) = (Vec::new(), Vec::new());
+    let (mut devices, mut rules) =
+        (Vec::with_capacity(nodes.len()), Vec::with_capacity(nodes.len()));
     for node in nodes {
         let node_type = match node.node_type.context("a device node has no type")? {
             NodeType::Block => oci::LinuxDeviceType::B,
@@ -73,7 +76,7 @@ fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
             .set_file_mode(node.file_mode)
             .set_uid(node.uid.or(Some(user.uid).filter(|uid| *uid > 0)))
             .set_gid(node.gid.or(Some(user.gid).filter(|gid| *gid > 0)));
-        devices.push((node.path.clone(), device));
+        devices.push((&*node.path, device));
 
         if matches!(node_type, oci::LinuxDeviceType::B | oci::LinuxDeviceType::C) {
             let access = match node.permissions.as_str() {
@@ -97,35 +100,36 @@ fn add_mounts(bundle: &mut Document, mounts: &[Mount]) -> Result<()> {
     }
     let namespaces: Vec<view::Namespace> = bundle.get(&["linux", "namespaces"])?;
     let idmap = namespaces.iter().any(|namespace| namespace.kind == "user");
-    let added = mounts.iter().map(|mount| (mount.container_path.clone(), oci_mount(mount, idmap)));
+    let added = mounts.iter().map(|mount| (&*mount.container_path, oci_mount(mount, idmap)));
     let mut merged =
         replace_by_path(bundle.get(&["mounts"])?, |old: view::Mount| old.destination, added)?;
-    merged.sort_by_key(|(destination, _)| depth(destination));
+    merged.sort_by_cached_key(|(destination, _)| depth(destination));
     bundle.set(&["mounts"], &merged.iter().map(|(_, mount)| mount).collect::<Vec<_>>())
 }
 
 /// Appends each added entry, dropping the first earlier one at the same path.
-fn replace_by_path<Old: DeserializeOwned>(
+fn replace_by_path<'a, Old: DeserializeOwned, New>(
     existing: Vec<Box<RawValue>>,
     path_of: impl Fn(Old) -> PathBuf,
-    added: impl IntoIterator<Item = (PathBuf, impl Serialize)>,
-) -> Result<Vec<(PathBuf, Box<RawValue>)>> {
-    let mut entries = Vec::new();
-    let mut places: HashMap<_, VecDeque<usize>> = HashMap::new();
+    added: impl IntoIterator<Item = (&'a Path, New)>,
+) -> Result<Vec<(Cow<'a, Path>, Item<New>)>> {
+    let mut entries: Vec<(Cow<Path>, _)> = Vec::new();
     for raw in existing {
-        let path = path_of(serde_json::from_str(raw.get())?);
-        places.entry(path.as_os_str().to_owned()).or_default().push_back(entries.len());
-        entries.push(Some((path, raw)));
+        entries.push((path_of(serde_json::from_str(raw.get())?).into(), Item::Old(raw)));
     }
-    for (path, entry) in added {
-        let places = places.entry(path.as_os_str().to_owned()).or_default();
-        if let Some(replaced) = places.pop_front() {
-            entries[replaced] = None;
-        }
-        places.push_back(entries.len());
-        entries.push(Some((path, to_raw_value(&entry)?)));
-    }
-    Ok(entries.into_iter().flatten().collect())
+    let old = entries.len();
+    entries.extend(added.into_iter().map(|(path, new)| (path.into(), Item::New(new))));
+
+    // So a path keeps its last entries: as many as it had, or one.
+    let mut room: BTreeMap<&OsStr, usize> = BTreeMap::new();
+    entries[..old].iter().for_each(|(path, _)| *room.entry(path.as_os_str()).or_default() += 1);
+    let fits = entries.iter().rev().map(|(path, _)| {
+        let room = room.entry(path.as_os_str()).or_insert(1);
+        mem::replace(room, room.saturating_sub(1)) > 0
+    });
+    let mut last_first: Vec<bool> = fits.collect();
+    entries.retain(|_| last_first.pop() == Some(true));
+    Ok(entries)
 }
 
 /// The number of slashes in the cleaned path.

@@ -4,13 +4,13 @@ use std::ffi::OsStr;
 use std::fs::{File, OpenOptions, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use nix::dir::Dir;
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, openat, renameat};
+use nix::fcntl::{AT_FDCWD, OFlag, openat, renameat};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
@@ -85,28 +85,34 @@ pub fn sweep_at(dir: &Path) {
 
 /// Writes `path` by rename, so that a reader sees the old content or the new.
 pub fn replace(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
-    let path = std::path::absolute(path)?;
-    let (dir, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-    replace_in(File::open(dir)?, name, bytes, access)
+    replace_with_parts(path, &[bytes], access)
+}
+
+pub(crate) fn replace_with_parts(path: &Path, parts: &[&[u8]], access: Access) -> io::Result<()> {
+    replace_at(AT_FDCWD, path, parts, access)
 }
 
 /// As `replace`, in an open folder. A link at `name` is replaced, never followed.
 pub fn replace_in(dir: impl AsFd, name: &OsStr, bytes: &[u8], access: Access) -> io::Result<()> {
+    replace_at(dir.as_fd(), name.as_ref(), &[bytes], access)
+}
+
+fn replace_at(dir: BorrowedFd, path: &Path, parts: &[&[u8]], access: Access) -> io::Result<()> {
     // A sweep can take a draft in the moment before it is locked.
-    let mut attempts = std::iter::repeat_with(|| write_by_draft(&dir, name, bytes, access)).take(4);
+    let mut attempts = std::iter::repeat_with(|| write_by_draft(dir, path, parts, access)).take(4);
     let is_swept = |outcome: &io::Result<()>| {
         outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     };
     attempts.find(|outcome| !is_swept(outcome)).unwrap_or(Err(Errno::ENOENT.into()))
 }
 
-fn write_by_draft(dir: impl AsFd, name: &OsStr, bytes: &[u8], access: Access) -> io::Result<()> {
-    let draft = draft_name();
+fn write_by_draft(dir: BorrowedFd, path: &Path, parts: &[&[u8]], access: Access) -> io::Result<()> {
+    let draft = path.with_file_name(draft_name());
     let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-    let mut file = File::from(openat(&dir, &*draft, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
+    let mut file = File::from(openat(dir, &draft, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
     let mut publish = || {
         let _ = file.try_lock();
-        file.write_all(bytes)?;
+        parts.iter().try_for_each(|part| file.write_all(part))?;
         if let Some((uid, gid)) = access.owner {
             // Only root can give a file away; anyone else's copy is theirs.
             let _ = fchown(&file, Some(uid), Some(gid));
@@ -115,9 +121,9 @@ fn write_by_draft(dir: impl AsFd, name: &OsStr, bytes: &[u8], access: Access) ->
         if access.durable {
             file.sync_all()?;
         }
-        Ok(renameat(&dir, &*draft, &dir, name)?)
+        Ok(renameat(dir, &draft, dir, path)?)
     };
     publish().inspect_err(|_| {
-        let _ = unlinkat(&dir, &*draft, UnlinkatFlags::NoRemoveDir);
+        let _ = unlinkat(dir, &draft, UnlinkatFlags::NoRemoveDir);
     })
 }

@@ -1,5 +1,6 @@
 //! Completing a device node from the host's.
 
+use std::fs::Metadata;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
@@ -16,12 +17,12 @@ impl DeviceNode {
     /// Takes the type, numbers and mode from the host's node.
     ///
     /// Dynamic majors change each time a module loads, so the numbers in a spec count only where
-    /// the host has no such node to ask.
-    pub fn read_live(&mut self) -> Result<()> {
+    /// the host has no such node to ask. Returns what the host says of its node.
+    pub fn read_live(&mut self) -> Result<Option<Metadata>> {
         let stands_alone = self.node_type.is_some_and(|t| self.major != 0 || t == NodeType::Fifo);
         let (live_type, metadata) = match inspect(self.on_host()) {
             Ok(found) => found,
-            Err(_) if stands_alone => return Ok(()),
+            Err(_) if stands_alone => return Ok(None),
             Err(error) => return Err(error.context(self.on_host().display().to_string())),
         };
         self.file_mode.get_or_insert(metadata.mode() & 0o7777);
@@ -31,11 +32,11 @@ impl DeviceNode {
             self.major = major(metadata.rdev()).try_into()?;
             self.minor = minor(metadata.rdev()).try_into()?;
         }
-        Ok(())
+        Ok(Some(metadata))
     }
 }
 
-fn inspect(path: &Path) -> Result<(NodeType, std::fs::Metadata)> {
+fn inspect(path: &Path) -> Result<(NodeType, Metadata)> {
     let metadata = path.metadata().context("no device node there")?;
     let node_type = match metadata.file_type() {
         kind if kind.is_char_device() => NodeType::Char,

@@ -1,12 +1,13 @@
 use anyhow::Result;
+use gpushim_cdi::ContainerEdits;
 use gpushim_cdi::bundle::Document;
-use gpushim_cdi::{ContainerEdits, DeviceNode};
 use serde_json::{Value, json};
 
 fn applied(bundle: Value, edits: Value) -> Result<Value> {
     let mut edits: ContainerEdits = serde_json::from_value(edits)?;
-    edits.device_nodes.iter_mut().try_for_each(DeviceNode::read_live)?;
-    let mut document = Document::parse(bundle.to_string().as_bytes())?;
+    edits.device_nodes.iter_mut().try_for_each(|node| node.read_live().map(drop))?;
+    let text = bundle.to_string();
+    let mut document = Document::parse(text.as_bytes())?;
     edits.apply(&mut document)?;
     Ok(serde_json::from_slice(&document.to_bytes()?)?)
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gpushim_cdi::ContainerEdits;
-use gpushim_cdi::bundle::Bundle;
+use gpushim_cdi::bundle::{Bundle, View};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ fn config_with(text: &str) -> Result<(TempDir, PathBuf)> {
 }
 
 fn open(path: &Path) -> Result<Bundle> {
-    Bundle::parse(path, &fs::read(path)?)
+    Bundle::new(path, fs::read(path)?, &mut View::parse(&fs::read(path)?)?)
 }
 
 fn edit(path: &Path, edits: &Value) -> Result<String> {

@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,11 +18,16 @@ impl Env {
 
     /// Overwrites each name's entry where it stands, or appends one.
     pub fn set_all(&mut self, entries: &[String]) {
-        let name = |entry: &str| Self::split(entry).0.to_owned();
-        let mut places: HashMap<String, usize> =
-            self.0.iter().enumerate().map(|(place, entry)| (name(entry), place)).collect();
+        let mut places: BTreeMap<&str, Option<usize>> =
+            entries.iter().map(|entry| (Self::split(entry).0, None)).collect();
+        for (place, entry) in self.0.iter().enumerate() {
+            if let Some(found) = places.get_mut(Self::split(entry).0) {
+                *found = Some(place);
+            }
+        }
         for entry in entries {
-            let place = *places.entry(name(entry)).or_insert(self.0.len());
+            let place =
+                *places.entry(Self::split(entry).0).or_default().get_or_insert(self.0.len());
             match self.0.get_mut(place) {
                 Some(existing) => existing.clone_from(entry),
                 None => self.0.push(entry.clone()),

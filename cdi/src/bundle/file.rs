@@ -1,11 +1,11 @@
 //! `config.json` on disk, and the history beside it that lets an edit be made again from the
 //! original, where a second edit on top of the first would count its peers as own GPUs.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::revert::revert;
@@ -21,7 +21,7 @@ const MARK: &str = "io.gpushim.history";
 const HISTORY_NAMES: [&str; 2] = ["gpushim-history-1.json", "gpushim-history-2.json"];
 const HISTORY_FORMAT: u32 = 1;
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize)]
 struct History<'a> {
     format: u32,
     #[serde(borrow)]
@@ -30,11 +30,19 @@ struct History<'a> {
     edited: &'a RawValue,
 }
 
+impl History<'_> {
+    /// Joins two JSON texts. Serializing would parse and copy both once more.
+    fn write(path: &Path, original: &[u8], edited: &[u8], access: Access) -> io::Result<()> {
+        let start = format!(r#"{{"format":{HISTORY_FORMAT},"original":"#);
+        let parts = [start.as_bytes(), original, br#","edited":"#, edited, b"}"];
+        files::replace_with_parts(path, &parts, access)
+    }
+}
+
 pub struct Bundle {
     path: PathBuf,
     /// The configuration without any earlier edit of ours.
     original: Vec<u8>,
-    pub view: View,
     earlier: Option<EarlierEdit>,
 }
 
@@ -44,21 +52,22 @@ struct EarlierEdit {
 }
 
 impl Bundle {
-    /// `bytes` is the content of the configuration at `path`.
-    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
-        let view = parse_view(bytes)?;
+    /// `bytes` is the content of the configuration at `path`, and `view` is what they parse to.
+    /// The view becomes the original's.
+    pub fn new(path: &Path, bytes: Vec<u8>, view: &mut View) -> Result<Self> {
         let mark = view.annotations.get(MARK).map(String::as_str);
         let Some(history_name) = HISTORY_NAMES.into_iter().find(|name| Some(*name) == mark) else {
-            return Ok(Self { path: path.into(), original: bytes.into(), view, earlier: None });
+            return Ok(Self { path: path.into(), original: bytes, earlier: None });
         };
-        let original = recover(&path.with_file_name(history_name), bytes).with_context(|| {
+        let original = recover(&path.with_file_name(history_name), &bytes).with_context(|| {
             format!(
                 "gpushim edited this file before and needs {history_name} beside it to do so \
                  again; copy that along, or make the bundle anew"
             )
         })?;
-        let earlier = Some(EarlierEdit { history_name, on_disk: bytes.into() });
-        Ok(Self { path: path.into(), view: parse_view(&original)?, original, earlier })
+        *view = View::parse(&original)?;
+        let earlier = Some(EarlierEdit { history_name, on_disk: bytes });
+        Ok(Self { path: path.into(), original, earlier })
     }
 
     pub fn path(&self) -> &Path {
@@ -66,7 +75,7 @@ impl Bundle {
     }
 
     /// The original, to be edited and handed to `save`.
-    pub fn document(&self) -> Result<Document> {
+    pub fn document(&self) -> Result<Document<'_>> {
         Document::parse(&self.original)
     }
 
@@ -84,37 +93,30 @@ impl Bundle {
             history_name = HISTORY_NAMES[usize::from(earlier.history_name == history_name)];
         }
         let bytes = marked(history_name)?;
-        let history = serde_json::to_vec(&History {
-            format: HISTORY_FORMAT,
-            original: serde_json::from_slice(&self.original)?,
-            edited: serde_json::from_slice(&bytes)?,
-        })?;
-        let history_path = self.path.with_file_name(history_name);
+        let (history_path, access) =
+            (self.path.with_file_name(history_name), Access::same_as(&self.path)?);
         files::sweep_at(&self.path.with_file_name("."));
-        files::replace(&history_path, &history, Access::same_as(&self.path)?)?;
-        self.write(&bytes).inspect_err(|_| {
+        History::write(&history_path, &self.original, &bytes, access)?;
+        self.write(&bytes, access).inspect_err(|_| {
             let _ = fs::remove_file(&history_path);
         })
     }
 
     /// Takes an earlier edit back out, if there is one.
     pub fn restore(&self) -> Result<()> {
-        if self.earlier.is_some() { self.write(&self.original) } else { Ok(()) }
+        match self.earlier {
+            Some(_) => self.write(&self.original, Access::same_as(&self.path)?),
+            None => Ok(()),
+        }
     }
 
-    fn write(&self, bytes: &[u8]) -> Result<()> {
-        files::replace(&self.path, bytes, Access::same_as(&self.path)?)?;
+    fn write(&self, bytes: &[u8], access: Access) -> Result<()> {
+        files::replace(&self.path, bytes, access)?;
         if let Some(earlier) = &self.earlier {
             let _ = fs::remove_file(self.path.with_file_name(earlier.history_name));
         }
         Ok(())
     }
-}
-
-fn parse_view(bytes: &[u8]) -> Result<View> {
-    // serde would also read a struct from a list.
-    ensure!(bytes.trim_ascii_start().starts_with(b"{"), "it does not start with a JSON object");
-    Ok(serde_json::from_slice(bytes)?)
 }
 
 fn recover(history_path: &Path, current: &[u8]) -> Result<Vec<u8>> {

@@ -7,6 +7,7 @@ mod revert;
 pub mod view;
 
 pub use document::Document;
+pub(crate) use document::Item;
 pub use env::Env;
 pub use file::{Bundle, MAX_CONFIG_BYTES};
 pub use view::View;

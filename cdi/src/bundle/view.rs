@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use anyhow::ensure;
 use serde::{Deserialize, Deserializer};
 
 use super::Env;
@@ -105,6 +106,12 @@ lenient! {
 }
 
 impl View {
+    pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+        // serde would also read a struct from a list.
+        ensure!(bytes.trim_ascii_start().starts_with(b"{"), "it does not start with a JSON object");
+        Ok(serde_json::from_slice(bytes)?)
+    }
+
     /// The mount that ends up on top at `destination`.
     pub fn mount_at(&self, destination: &str) -> Option<&Mount> {
         self.mounts.iter().rev().find(|mount| mount.destination == Path::new(destination))

@@ -6,7 +6,7 @@ use anyhow::Result;
 use gpushim_cdi::ContainerEdits;
 use gpushim_cdi::bundle::{Document, view};
 use oci_spec::runtime::{PosixRlimitBuilder, PosixRlimitType};
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::RawValue;
 
 use crate::allocation::pod;
 use crate::container::Container;
@@ -100,7 +100,7 @@ fn resize_shm(bundle: &mut Document, size: &str) -> Result<()> {
             mount.options.push(format!("size={size}"));
             let mut entry = Document::parse(raw.get().as_bytes())?;
             entry.set(&["options"], &mount.options)?;
-            *raw = to_raw_value(&entry)?;
+            *raw = serde_json::from_slice(&entry.to_bytes()?)?;
             break;
         }
     }

@@ -1,5 +1,6 @@
 //! The container that is being created, and who is creating it.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -42,13 +43,14 @@ impl Container {
     pub fn open(bundle_dir: &Path, path: &Path) -> Result<Option<(Self, Bundle)>> {
         let context = || format!("cannot read the bundle's {}", path.display());
         let bytes = files::read(path, MAX_CONFIG_BYTES).with_context(context)?;
-        match Bundle::parse(path, &bytes) {
-            Ok(bundle) => Ok(Some((Self::new(bundle.view.clone(), bundle_dir)?, bundle))),
+        let mut view = match View::parse(&bytes) {
             Err(_) if is_json_object(&bytes) && !request::may_ask(&bytes, &caller_env()) => {
-                Ok(None)
+                return Ok(None);
             }
-            Err(error) => Err(error.context(context())),
-        }
+            view => view.with_context(context)?,
+        };
+        let bundle = Bundle::new(path, bytes, &mut view).with_context(context)?;
+        Ok(Some((Self::new(view, bundle_dir)?, bundle)))
     }
 
     /// The character devices that the bundle gives by name: listed, with an allow rule of their
@@ -133,8 +135,10 @@ pub fn is_same(device: &Device, node: &DeviceNode) -> bool {
 }
 
 fn caller_env() -> Env {
-    let entries = std::env::vars_os();
-    Env(entries.map(|(name, value)| format!("{}={}", name.display(), value.display())).collect())
+    let entry = |(name, value): (OsString, OsString)| {
+        [name.to_string_lossy(), value.to_string_lossy()].join("=")
+    };
+    Env(std::env::vars_os().map(entry).collect())
 }
 
 /// As Go reads it: the first value counts, and strings need not be UTF-8.

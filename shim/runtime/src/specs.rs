@@ -83,7 +83,7 @@ fn has_foreign_definition(registry: &Registry, name: &QualifiedName) -> bool {
 
 /// Gives `edits` the host's live numbers. Fails where the spec does not fit the host.
 pub fn complete(name: &QualifiedName, edits: &mut ContainerEdits) -> Result<()> {
-    edits.device_nodes.iter_mut().try_for_each(DeviceNode::read_live)?;
+    edits.device_nodes.iter_mut().try_for_each(|node| node.read_live().map(drop))?;
     // CDI lets a spec describe a node that the host lacks. A GPU driver's spec is a snapshot of the
     // host, so there a missing path means that it is stale, and its numbers may be anyone's now.
     if ["nvidia.com", "amd.com"].iter().any(|vendor| name.vendor().ends_with(vendor)) {

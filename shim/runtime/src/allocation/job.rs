@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use gpushim_cdi::bundle::Env;
 use gpushim_config::words;
 
-use super::numbering::Numbering;
+use super::numbering::{Numbering, in_library_order};
 use super::pod;
 use crate::container::Container;
 use crate::node::gpu::Vendor;
@@ -70,8 +70,7 @@ impl<'a> Job<'a> {
     /// The job's GPUs among those that the caller can open, in the job's own order.
     pub fn gpus(&self, inventory: &Inventory) -> Result<Vec<usize>> {
         let all = &inventory.gpus;
-        let mut open: Vec<usize> = (0..all.len()).collect();
-        open.sort_by_key(|gpu| all[*gpu].facts.order);
+        let open = in_library_order(all, |_| true);
         let (name, value) = match self.visible(inventory.vendor) {
             Some((_, value)) if names_no_gpu(value) || all.is_empty() => return Ok(Vec::new()),
             Some(variable) => variable,

@@ -82,6 +82,18 @@ impl<'a> Numbering<'a> {
     }
 }
 
+/// Each GPU's index in `gpushimctl list`.
+pub fn labels(all: &[Gpu]) -> Vec<String> {
+    Numbering::of_node(all).labels().map(|(_, label)| label).collect()
+}
+
+/// The places of those GPUs that are `wanted`, as the vendor's compute library counts them.
+pub fn in_library_order(all: &[Gpu], wanted: impl Fn(&usize) -> bool) -> Vec<usize> {
+    let mut gpus: Vec<usize> = (0..all.len()).filter(wanted).collect();
+    gpus.sort_by_key(|gpu| all[*gpu].facts.order);
+    gpus
+}
+
 /// `prefix` is a selector's, which lacks the `GPU-` or `MIG-`.
 pub fn uuid_starts_with(uuid: &str, prefix: &str) -> bool {
     let digits = uuid.split_once('-').map_or(uuid, |(_, digits)| digits);

@@ -171,8 +171,8 @@ impl Pod {
         if !holds_gpus && !self.grants.contains(&Permission::Gpus) {
             let all = [&mut request.gpus, &mut request.vendor_gpus]
                 .map(|asked| asked.take_if(|asked| asked.value == Gpus::All));
-            if let Some(asked) = all.into_iter().flatten().next() {
-                tracing::warn!("no GPU: {asked}: the kubelet has allocated none to this container");
+            request.unmet = all.into_iter().flatten().next();
+            if request.unmet.is_some() {
                 (request.vendor, request.extras) = (None, Vec::new());
                 request.vendor_rdma.take_if(|asked| asked.origin.starts_with("NVIDIA_"));
             }

@@ -8,13 +8,12 @@ use anyhow::{Context, Error, Result, ensure};
 use gpushim_cdi::NodeType;
 use gpushim_cdi::bundle::Bundle;
 use gpushim_config::Config;
-use tracing::warn;
 
 use super::line::CommandLine;
 use super::runtime::Runtime;
 use crate::apply::apply;
 use crate::container::Container;
-use crate::plan::Plan;
+use crate::plan::{Decision, Plan};
 use crate::record::{Record, Records};
 use crate::request::Request;
 use crate::{resolve, subprocess};
@@ -31,26 +30,27 @@ pub fn prepare(
     runtime: &Runtime,
     config: &Config,
     config_error: Option<Error>,
-) -> Result<()> {
+) -> Result<Vec<Decision>> {
     let records = Records::under(line.root);
     let earlier = records.as_ref().ok().filter(|records| records.has(target.id));
     // The runtime will refuse an ID that is in use, and its container must keep its record.
     if earlier.is_some() && runtime.state(target.id, line.root).is_some() {
-        return Ok(());
+        return Ok(Vec::new());
     }
     if let Some(records) = earlier {
         records.remove(target.id);
     }
 
     let Some((container, bundle)) = Container::open(target.bundle, target.file)? else {
-        return Ok(());
+        return Ok(Vec::new());
     };
+    let mut decisions = Vec::new();
     if let Some(error) = config_error {
         if Request::read(&container, config)?.is_some() {
             return Err(error);
         }
         if container.own_gpu_vendor().is_some() {
-            warn!("no [defaults] were applied: {error:#}");
+            decisions.push(Decision::warning("no [defaults] were applied", format!("{error:#}")));
         }
     }
     let plan = resolve(&container, config)?.unwrap_or_default();
@@ -70,8 +70,8 @@ pub fn prepare(
             link_for_systemd(&plan);
         }
     }
-    plan.log();
-    Ok(())
+    decisions.extend(plan.decisions);
+    Ok(decisions)
 }
 
 fn edit(

@@ -16,7 +16,8 @@ pub fn prepare(id: &str, process: &Path, line: &CommandLine) -> Result<()> {
     let Ok(records) = Records::under(line.root) else { return Ok(()) };
     let Some(record) = records.read(id)? else { return Ok(()) };
     let rewrite = || {
-        let mut document = Document::parse(&files::read(process, MAX_CONFIG_BYTES)?)?;
+        let bytes = files::read(process, MAX_CONFIG_BYTES)?;
+        let mut document = Document::parse(&bytes)?;
         let before = document.to_bytes()?;
         extend(&mut document, &record)?;
         let after = document.to_bytes()?;

@@ -1,66 +1,70 @@
 //! Our lines in the runtime's `--log` file, in runc's formats.
 
 use std::ffi::c_int;
-use std::fmt::Debug;
-use std::fs::{File, OpenOptions};
+use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::path::Path;
 use std::time::SystemTime;
 
-use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
+use crate::plan::Decision;
 
-use super::line::CommandLine;
-
-#[derive(Default)]
-pub struct Log {
-    path: Option<PathBuf>,
-    json: bool,
-    /// Opened at the first line, as most calls write none.
-    file: OnceLock<Option<File>>,
+#[derive(Clone, Copy, Default)]
+pub struct Log<'a> {
+    pub path: Option<&'a Path>,
+    pub json: bool,
 }
 
-impl Log {
-    pub fn new(line: &CommandLine) -> Self {
-        Self { path: line.log.map(PathBuf::from), json: line.json_log, ..Self::default() }
-    }
-
-    /// Sends `tracing` events here from now on.
-    pub fn record_events(&self) {
-        let copy = Self { path: self.path.clone(), json: self.json, ..Self::default() };
-        let _ = tracing::subscriber::set_global_default(copy);
+impl Log<'_> {
+    pub fn record(self, decisions: &[Decision]) {
+        let lines = decisions.iter().map(|Decision { subject, reason, warning }| {
+            (
+                if *warning { "warning" } else { "info" },
+                one_line(&format!("gpushim: {subject}: {reason}")),
+            )
+        });
+        if self.path.is_some() {
+            return self.append(lines);
+        }
+        // As in runc, a warning goes to stderr only where there is no log file.
+        for (_, message) in lines.filter(|(level, _)| *level == "warning") {
+            let _ = writeln!(io::stderr(), "{message}");
+        }
     }
 
     /// Reports `error` twice, as Docker shows only the file and Podman only stderr. Returns the
     /// exit code.
-    pub fn fail(&self, error: &anyhow::Error) -> c_int {
-        let message = format!("gpushim: {}", one_line(&format!("{error:#}")));
+    pub fn fail(self, error: &anyhow::Error) -> c_int {
+        let message = one_line(&format!("gpushim: {error:#}"));
         let _ = writeln!(io::stderr(), "{message}");
-        self.write("error", &message);
+        self.append([("error", message)].into_iter());
         1
     }
 
-    fn write(&self, level: &str, message: &str) {
-        let open = || {
-            OpenOptions::new().create(true).append(true).mode(0o644).open(self.path.as_ref()?).ok()
-        };
-        let Some(mut file) = self.file.get_or_init(open).as_ref() else { return };
+    fn append(self, lines: impl ExactSizeIterator<Item = (&'static str, String)>) {
+        let Some(path) = self.path.filter(|_| lines.len() > 0) else { return };
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let message = serde_json::to_string(message).unwrap_or_default();
-        let line = match self.json {
-            true => format!("{{\"level\":\"{level}\",\"msg\":{message},\"time\":\"{time}\"}}\n"),
-            false => format!("time=\"{time}\" level={level} msg={message}\n"),
+        let line = |(level, message)| {
+            let message = serde_json::to_string(&message).unwrap_or_default();
+            match self.json {
+                true => {
+                    format!("{{\"level\":\"{level}\",\"msg\":{message},\"time\":\"{time}\"}}\n")
+                }
+                false => format!("time=\"{time}\" level={level} msg={message}\n"),
+            }
         };
-        let _ = file.write_all(line.as_bytes());
+        let text: String = lines.map(line).collect();
+        let file = OpenOptions::new().create(true).append(true).mode(0o644).open(path);
+        let _ = file.and_then(|mut file| file.write_all(text.as_bytes()));
     }
 }
 
 /// Messages quote users' text, which must neither start a line nor drive a terminal.
 pub fn one_line(text: &str) -> String {
-    let mut line = String::with_capacity(text.len());
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return text.into();
+    }
+    let mut line = String::new();
     for character in text.chars() {
         match character.is_control() {
             true => line.extend(character.escape_default()),
@@ -68,36 +72,4 @@ pub fn one_line(text: &str) -> String {
         }
     }
     line
-}
-
-/// We have events and no spans, and `tracing-subscriber` would add to every container's start.
-impl Subscriber for Log {
-    fn enabled(&self, metadata: &Metadata) -> bool {
-        self.path.is_some() || *metadata.level() <= Level::WARN
-    }
-
-    fn event(&self, event: &Event) {
-        let mut message = String::from("gpushim: ");
-        event.record(&mut |_: &Field, value: &dyn Debug| {
-            message += &one_line(&format!("{value:?}"))
-        });
-        let warning = *event.metadata().level() <= Level::WARN;
-        // As in runc, a warning goes to stderr only where there is no log file.
-        if self.path.is_none() {
-            let _ = writeln!(io::stderr(), "{message}");
-        }
-        self.write(if warning { "warning" } else { "info" }, &message);
-    }
-
-    fn new_span(&self, _: &Attributes) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
 }

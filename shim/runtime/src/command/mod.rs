@@ -26,8 +26,7 @@ pub fn main(args: &[OsString]) -> c_int {
     let hook = match args {
         [_, flag, argument] if flag == hook::FLAG => Some(Hook::run(argument.as_bytes())),
         [_, flag] if flag == enroot::FLAG => {
-            Log::default().record_events();
-            Some(enroot::run())
+            Some(enroot::run().map(|decisions| Log::default().record(&decisions)))
         }
         [name, ..] if toolkit::is_hook(name.as_ref()) => Some(toolkit::stand_in()),
         _ => None,
@@ -36,12 +35,12 @@ pub fn main(args: &[OsString]) -> c_int {
         return outcome.map_or_else(|error| Log::default().fail(&error), |()| 0);
     }
     let line = CommandLine::parse(args);
-    let log = Log::new(&line);
-    let Err(error) = run(&line, &log);
+    let log = Log { path: line.log, json: line.json_log };
+    let Err(error) = run(&line, log);
     log.fail(&error)
 }
 
-fn run(line: &CommandLine, log: &Log) -> Result<Infallible> {
+fn run(line: &CommandLine, log: Log) -> Result<Infallible> {
     // Only a container that asks for something depends on more of the file than `runtimes`.
     let (config, config_error) = match Config::load() {
         Ok(config) => (config, None),
@@ -50,9 +49,8 @@ fn run(line: &CommandLine, log: &Log) -> Result<Infallible> {
     let runtime = Runtime::find(line, &config)?;
     match &line.verb {
         Verb::Create { id, bundle, config: file } => {
-            log.record_events();
             let target = create::Target { id, bundle, file };
-            create::prepare(&target, line, &runtime, &config, config_error)?;
+            log.record(&create::prepare(&target, line, &runtime, &config, config_error)?);
         }
         Verb::Exec { id, process } => exec::prepare(id, process, line)?,
         Verb::Delete { id } => drop(release_pods_links(id, line, &runtime)),

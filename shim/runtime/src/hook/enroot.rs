@@ -16,13 +16,13 @@ use nix::libc;
 use super::driver;
 use super::image::Root;
 use crate::container::Container;
-use crate::plan::Plan;
+use crate::plan::{Decision, Plan};
 use crate::request::{Request, is_vendor_variable};
 use crate::resolve;
 
 pub const FLAG: &str = "--gpushim-enroot";
 
-pub fn run() -> Result<()> {
+pub fn run() -> Result<Vec<Decision>> {
     let path_in = |name: &str| {
         env::var_os(name)
             .map(PathBuf::from)
@@ -32,14 +32,17 @@ pub fn run() -> Result<()> {
         (path_in("ENROOT_ROOTFS")?, path_in("ENROOT_MOUNTS")?, path_in("ENROOT_ENVIRON")?);
     let container = describe(&root, &environ)?;
     let config = match Config::load() {
-        Err(_) if Request::read(&container, &Config::default())?.is_none() => return Ok(()),
+        Err(_) if Request::read(&container, &Config::default())?.is_none() => return Ok(Vec::new()),
         config => config?,
     };
     // Beside enroot's own files, in a tmpfs that goes with the container.
     let folder = mounts.with_extension("gpushim");
     // The system and the user may both have installed the hook.
     let plan = if folder.exists() { None } else { resolve(&container, &config)? };
-    let Some(plan) = plan else { return Ok(()) };
+    let Some(plan) = plan else { return Ok(Vec::new()) };
+    if plan.changes_nothing() {
+        return Ok(plan.decisions);
+    }
     check_expressible(&plan)?;
 
     fs::create_dir(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
@@ -65,8 +68,7 @@ pub fn run() -> Result<()> {
     if let Some((bytes, pid)) = plan.memlock.zip(container.caller_env.get("ENROOT_PID")) {
         raise_memlock(pid.parse()?, bytes).context("cannot raise the memlock limit")?;
     }
-    plan.log();
-    Ok(())
+    Ok(plan.decisions)
 }
 
 fn describe(root: &Path, environ: &Path) -> Result<Container> {
@@ -149,7 +151,8 @@ fn fstab(plan: &Plan, container: &Container, folder: &Path) -> Result<Vec<u8>> {
             "{} must not be a link in the image",
             mount.dir.display()
         );
-        let driver::Mounts { files, covers } = driver::prepare(&image, folder, mount)?;
+        let driver::Mounts { files, covers } =
+            driver::prepare(&image, folder, mount, |_, _| Ok(()))?;
         add(folder, &mount.dir, "none", &format!("x-create=dir,{FILE}"));
         for (source, inner) in &files {
             add(source, &mount.dir.join(inner), "none", FILE);

@@ -9,6 +9,9 @@ pub const PATH: &str = "/etc/ld.so.cache";
 pub const MAX_BYTES: u64 = 16 << 20;
 
 const MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
+const COUNT_AT: usize = 20;
+const BYTE_ORDER_AT: usize = 28;
+const EXTENSION_AT: usize = 32;
 const HEADER_BYTES: usize = 48;
 const ENTRY_BYTES: usize = 24;
 /// Before glibc 2.32 the cache starts with a table in this older format.
@@ -69,18 +72,19 @@ impl<'a> LoaderCache<'a> {
             budget = budget.checked_sub(text.len())?;
             Some(text)
         };
-        let table = cache.get(HEADER_BYTES..)?.get(..word(cache, 20)? as usize * ENTRY_BYTES)?;
-        let entries = table.chunks_exact(ENTRY_BYTES).map(|entry| {
-            Some(Entry {
+        let table =
+            cache.get(HEADER_BYTES..)?.get(..word(cache, COUNT_AT)? as usize * ENTRY_BYTES)?;
+        let mut entries = Vec::with_capacity(table.len() / ENTRY_BYTES);
+        for entry in table.chunks_exact(ENTRY_BYTES) {
+            entries.push(Entry {
                 flags: word(entry, 0)?,
                 name: string(word(entry, 4)?)?,
                 path: string(word(entry, 8)?)?,
                 os_version: word(entry, 12)?,
                 hwcap: u64::from_ne_bytes(entry[16..].try_into().ok()?),
-            })
-        });
-        let entries = entries.collect::<Option<_>>()?;
-        let section = hwcaps_section(file, word(cache, 32)? as usize).unwrap_or_default();
+            });
+        }
+        let section = hwcaps_section(file, word(cache, EXTENSION_AT)? as usize).unwrap_or_default();
         let hwcaps = section.chunks_exact(4).map(|offset| string(word(offset, 0)?));
         Some(Self { entries, hwcaps: hwcaps.collect::<Option<_>>()? })
     }
@@ -98,38 +102,33 @@ impl<'a> LoaderCache<'a> {
 
     pub fn to_bytes(&self) -> Vec<u8> {
         let strings_at = HEADER_BYTES + ENTRY_BYTES * self.entries.len();
-        let mut strings = Vec::new();
-        let mut intern = |text: &[u8]| {
-            let offset = (strings_at + strings.len()) as u32;
-            strings.extend(text);
-            strings.push(0);
-            offset
-        };
-        let mut table = Vec::with_capacity(strings_at);
-        for entry in &self.entries {
-            let path = intern(entry.path);
+        let paths: usize = self.entries.iter().map(|entry| entry.path.len() + 1).sum();
+        let mut file = Vec::with_capacity(strings_at + paths);
+        file.resize(strings_at, 0);
+        for (number, entry) in self.entries.iter().enumerate() {
+            let path = append_string(&mut file, entry.path);
             let name = match entry.path.strip_suffix(entry.name) {
                 Some(folder) => path + folder.len() as u32,
-                None => intern(entry.name),
+                None => append_string(&mut file, entry.name),
             };
-            put(&mut table, [entry.flags, name, path, entry.os_version]);
-            table.extend(entry.hwcap.to_ne_bytes());
+            let row = &mut file[HEADER_BYTES + ENTRY_BYTES * number..];
+            put(row, &[entry.flags, name, path, entry.os_version]);
+            row[16..ENTRY_BYTES].copy_from_slice(&entry.hwcap.to_ne_bytes());
         }
-        let hwcaps: Vec<u32> = self.hwcaps.iter().map(|name| intern(name)).collect();
-        let end = (strings_at + strings.len()).next_multiple_of(4);
-        let extension_at = if hwcaps.is_empty() { 0 } else { end as u32 };
+        let hwcaps: Vec<u32> =
+            self.hwcaps.iter().map(|name| append_string(&mut file, name)).collect();
 
-        let mut file = MAGIC.to_vec();
-        put(&mut file, [self.entries.len() as u32, strings.len() as u32]);
-        file.extend([if cfg!(target_endian = "little") { 2 } else { 3 }, 0, 0, 0]);
-        put(&mut file, [extension_at, 0, 0, 0]);
-        file.extend(table);
-        file.extend(strings);
+        let counts = [self.entries.len() as u32, (file.len() - strings_at) as u32];
+        file[..MAGIC.len()].copy_from_slice(MAGIC);
+        put(&mut file[COUNT_AT..], &counts);
+        file[BYTE_ORDER_AT] = if cfg!(target_endian = "little") { 2 } else { 3 };
         if !hwcaps.is_empty() {
-            file.resize(end, 0);
-            let size = 4 * hwcaps.len() as u32;
-            put(&mut file, [EXTENSION_MAGIC, 1, HWCAPS_SECTION, 0, extension_at + 24, size]);
-            put(&mut file, hwcaps);
+            let (at, size) = (file.len().next_multiple_of(4), 4 * hwcaps.len() as u32);
+            let header = [EXTENSION_MAGIC, 1, HWCAPS_SECTION, 0, at as u32 + 24, size];
+            let extension = [&header[..], &hwcaps].concat();
+            file.resize(at + 4 * extension.len(), 0);
+            put(&mut file[at..], &extension);
+            put(&mut file[EXTENSION_AT..], &[at as u32]);
         }
         file
     }
@@ -139,8 +138,19 @@ fn word(bytes: &[u8], at: usize) -> Option<u32> {
     bytes.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
 }
 
-fn put(bytes: &mut Vec<u8>, words: impl IntoIterator<Item = u32>) {
-    bytes.extend(words.into_iter().flat_map(u32::to_ne_bytes));
+fn put(bytes: &mut [u8], words: &[u32]) {
+    bytes
+        .chunks_exact_mut(4)
+        .zip(words)
+        .for_each(|(slot, word)| slot.copy_from_slice(&word.to_ne_bytes()));
+}
+
+/// Returns where it starts.
+fn append_string(file: &mut Vec<u8>, text: &[u8]) -> u32 {
+    let offset = file.len() as u32;
+    file.extend_from_slice(text);
+    file.push(0);
+    offset
 }
 
 fn hwcaps_section(file: &[u8], extension_at: usize) -> Option<&[u8]> {

@@ -11,7 +11,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpushim_cdi::bundle::{Document, MAX_CONFIG_BYTES};
+use gpushim_cdi::bundle::MAX_CONFIG_BYTES;
 use gpushim_cdi::{HookStage, files};
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +29,12 @@ pub fn is_ours(hook: &gpushim_cdi::Hook) -> bool {
 
 /// A runtime ignores a field of `config.json` that it does not know.
 pub(crate) const DRIVER_KEY: &str = "io.gpushim.driver";
+
+#[derive(Deserialize)]
+struct InBundle {
+    #[serde(rename = "io.gpushim.driver")]
+    mount: Option<DriverMount>,
+}
 
 /// Stored in bundles, and run by whichever release is installed by then: only add to it.
 #[derive(Debug, Deserialize, Serialize)]
@@ -108,9 +114,9 @@ impl Hook {
             }
             Self::DriverInBundle { root, config } => {
                 let read = || {
-                    Document::parse(&files::read(&config, MAX_CONFIG_BYTES)?)?.get(&[DRIVER_KEY])
+                    anyhow::Ok(serde_json::from_slice(&files::read(&config, MAX_CONFIG_BYTES)?)?)
                 };
-                let mount: Option<_> =
+                let InBundle { mount } =
                     read().with_context(|| format!("cannot read {}", config.display()))?;
                 driver::install(
                     &root,

@@ -11,6 +11,7 @@ mod topology;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use caps::{CapSet, Capability};
@@ -122,7 +123,10 @@ fn has_capability(capability: Capability) -> bool {
 
 pub fn in_user_namespace() -> bool {
     const INITIAL: u64 = 0xEFFF_FFFD;
-    fs::metadata("/proc/self/ns/user").is_ok_and(|namespace| namespace.ino() != INITIAL)
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        fs::metadata("/proc/self/ns/user").is_ok_and(|namespace| namespace.ino() != INITIAL)
+    });
+    *ANSWER
 }
 
 pub fn is_same_file(a: impl AsRef<Path>, b: impl AsRef<Path>) -> bool {
@@ -142,20 +146,20 @@ pub fn can_read(node: &Path) -> bool {
 
 /// The node at `/dev/name`, with the live numbers of the one in `dev_dir`.
 fn live_node(dev_dir: &Path, name: &str) -> Result<DeviceNode> {
-    let path = Path::new("/dev").join(name);
-    let host_path = Some(dev_dir.join(name)).filter(|host_path| *host_path != path);
-    let mut node = DeviceNode { path, host_path, ..DeviceNode::default() };
-    node.read_live()?;
-    Ok(node)
+    live_node_and_group(dev_dir, name).map(|(node, _)| node)
 }
 
 /// As `live_node`, with the group that others must be in to open it.
 fn group_node(dev_dir: &Path, name: &str) -> Result<DeviceNode> {
-    let mut node = live_node(dev_dir, name)?;
-    if node.file_mode.is_some_and(|mode| mode & 0o066 == 0o060) {
-        node.gid = Some(node.on_host().metadata()?.gid());
-    }
-    Ok(node)
+    live_node_and_group(dev_dir, name).map(|(node, gid)| DeviceNode { gid, ..node })
+}
+
+fn live_node_and_group(dev_dir: &Path, name: &str) -> Result<(DeviceNode, Option<u32>)> {
+    let host_path = (dev_dir.as_os_str() != "/dev").then(|| dev_dir.join(name));
+    let path = ["/dev/", name].concat().into();
+    let mut node = DeviceNode { path, host_path, ..DeviceNode::default() };
+    let guarded = node.read_live()?.filter(|found| found.mode() & 0o066 == 0o060);
+    Ok((node, guarded.map(|found| found.gid())))
 }
 
 /// Those of a sysfs device's nodes in `/dev/dri` that the caller can open.

@@ -7,7 +7,7 @@ use gpushim_cdi::DeviceNode;
 use gpushim_config::Gpus;
 
 use super::{Inputs, Plan};
-use crate::allocation::numbering::Numbering;
+use crate::allocation::numbering::{Numbering, labels};
 use crate::allocation::{Allocation, GpuSet, Holder};
 use crate::node::Inventory;
 use crate::node::gpu::{Driver, Gpu};
@@ -44,6 +44,9 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, allocation: &Allocation) -> 
     for asked in request.vendor_gpus.iter().chain(&specs.discovered) {
         claim(select(plan, inputs, allocation, asked, &as_in_nvidia_smi)?, asked);
     }
+    if let Some(asked) = &request.unmet {
+        plan.warn("no GPU", format!("{asked}: the kubelet has allocated none to this container"));
+    }
     if request.held_gpus {
         if allocation.held.is_empty() {
             let driver = driver(inventory).context("the allocated GPUs")?;
@@ -57,6 +60,7 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, allocation: &Allocation) -> 
         claim(allocation.held.clone(), &"the allocation");
     }
 
+    let labels = labels(all);
     for (index, reason) in &own {
         let gpu = &all[*index];
         // Under another name, a second node of the same GPU would only confuse.
@@ -64,18 +68,13 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, allocation: &Allocation) -> 
             gpu.compute_nodes().chain(&gpu.display).for_each(|node| plan.give(node, container));
         }
         plan.gpus.push(gpu.facts.uuid.clone());
-        plan.note(format!("own {}", describe(*index, all)), reason);
+        plan.note(format!("own {}", describe(gpu, &labels[*index])), reason);
     }
     Ok(own.into_keys().collect())
 }
 
-/// A GPU's index in `gpushimctl list`.
-pub(super) fn label(gpu: usize, all: &[Gpu]) -> String {
-    Numbering::of_node(all).labels().nth(gpu).map(|(_, label)| label).unwrap_or_default()
-}
-
-pub(super) fn describe(gpu: usize, all: &[Gpu]) -> String {
-    format!("GPU {} ({}, {})", label(gpu, all), all[gpu].facts.pci, all[gpu].node.path.display())
+pub(super) fn describe(gpu: &Gpu, label: &str) -> String {
+    format!("GPU {label} ({}, {})", gpu.facts.pci, gpu.node.path.display())
 }
 
 fn is_in_specs(gpu: &Gpu, inputs: &Inputs) -> bool {

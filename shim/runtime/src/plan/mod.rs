@@ -22,6 +22,7 @@ pub use self::driver::DriverMount;
 pub use self::rdma::{obstacle as rdma_obstacle, usable as usable_rdma};
 use self::visibility::Visibility;
 use crate::allocation::job::Job;
+use crate::allocation::numbering::labels;
 use crate::allocation::pod::Pod;
 use crate::allocation::{Allocation, GpuSet};
 use crate::container::{Container, is_same};
@@ -71,6 +72,12 @@ pub struct Decision {
     pub warning: bool,
 }
 
+impl Decision {
+    pub(crate) fn warning(subject: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self { subject: subject.into(), reason: reason.into(), warning: true }
+    }
+}
+
 pub fn plan(inputs: &Inputs, allocation: &Allocation) -> Result<Plan> {
     let mut plan = Plan::default();
     specs::add(&mut plan, inputs);
@@ -116,7 +123,8 @@ fn add_gpus(
     mps::add(plan, inputs, !own.is_empty())?;
     visibility::hide_other_gpus(plan, inputs, &own, &peers)?;
     let all = &inputs.inventory.gpus;
-    let cards = own.iter().map(|gpu| (all[*gpu].facts.card, gpus::label(*gpu, all)));
+    let labels = labels(all);
+    let cards = own.iter().map(|gpu| (all[*gpu].facts.card, labels[*gpu].clone()));
     Ok((cards.collect(), own.len() + peers.len() > 1))
 }
 
@@ -201,31 +209,20 @@ impl Plan {
             && !self.drops_toolkit_hook
     }
 
-    pub(crate) fn log(&self) {
-        for Decision { subject, reason, warning } in &self.decisions {
-            if *warning {
-                tracing::warn!("{subject}: {reason}")
-            } else {
-                tracing::info!("{subject}: {reason}")
-            }
-        }
-    }
-
     fn note(&mut self, subject: impl Into<String>, reason: impl Into<String>) {
         let (subject, reason) = (subject.into(), reason.into());
         self.decisions.push(Decision { subject, reason, warning: false });
     }
 
     fn warn(&mut self, subject: impl Into<String>, reason: impl Into<String>) {
-        let (subject, reason) = (subject.into(), reason.into());
-        self.decisions.push(Decision { subject, reason, warning: true });
+        self.decisions.push(Decision::warning(subject, reason));
     }
 
     /// Adds `node`, unless the engine or a spec has given it already.
     fn give(&mut self, node: &DeviceNode, container: &Container) {
-        let given = container.given_devices().any(|d| d.path == node.path && is_same(d, node))
+        let given = container.given_devices().any(|d| is_same(d, node) && d.path == node.path)
             || self.edits.device_nodes.iter().any(|added| {
-                (&added.path, added.major, added.minor) == (&node.path, node.major, node.minor)
+                (added.major, added.minor, &added.path) == (node.major, node.minor, &node.path)
             });
         if given {
             return;

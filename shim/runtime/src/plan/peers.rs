@@ -3,9 +3,10 @@
 use anyhow::{Result, ensure};
 use gpushim_config::Peers;
 
-use super::gpus::{describe, label};
+use super::gpus::describe;
 use super::{Inputs, Plan};
 use crate::allocation::job::Job;
+use crate::allocation::numbering::labels;
 use crate::allocation::{Allocation, GpuSet, Holder};
 
 pub(super) fn add(
@@ -34,18 +35,19 @@ pub(super) fn add(
         plan.warn("no peers", format!("{asked}: a MIG device cannot reach another GPU's memory"));
         return Ok(peers);
     }
+    let labels = labels(all);
     for &index in allocation.reach.difference(own).filter(is_whole) {
         let gpu = &all[index];
         let linked_to = own.iter().find(|own| all[**own].facts.is_linked_to(&gpu.facts));
         let link = inputs.inventory.vendor.link_name(&gpu.facts);
         let reason = match linked_to {
-            Some(own) => format!("{asked}: {link} to GPU {}", label(*own, all)),
+            Some(own) => format!("{asked}: {link} to GPU {}", labels[*own]),
             None if asked.value == Peers::All => asked.to_string(),
             None => continue,
         };
         plan.give(&gpu.node, inputs.container);
         plan.peers.push(gpu.facts.uuid.clone());
-        plan.note(format!("peer {}", describe(index, all)), reason);
+        plan.note(format!("peer {}", describe(gpu, &labels[index])), reason);
         peers.insert(index);
     }
     let held_by_job = Job::of(inputs.container).map(|job| job.count_on_node());

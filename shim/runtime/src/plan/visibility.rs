@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Inputs, Plan};
 use crate::allocation::GpuSet;
 use crate::allocation::job::{Job, names_no_gpu};
-use crate::allocation::numbering::uuid_starts_with;
+use crate::allocation::numbering::{in_library_order, uuid_starts_with};
 use crate::node::gpu::Vendor;
 
 pub const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
@@ -77,8 +77,7 @@ pub(super) fn hide_other_gpus(
             || peers.contains(gpu)
             || all[*gpu].compute_nodes().all(|node| container.can_open(node))
     };
-    let mut open: Vec<usize> = (0..all.len()).filter(opens).collect();
-    open.sort_by_key(|gpu| all[*gpu].facts.order);
+    let open = in_library_order(all, opens);
     let current = plan.env(vendor.visible_devices(), container).map(String::from);
     // A job's value counts among the caller's GPUs, which are not the container's.
     let job = Job::of(container).filter(Job::has_gpus);

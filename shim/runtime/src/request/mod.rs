@@ -60,6 +60,8 @@ pub struct Request {
     pub mps: Option<Asked<Mps>>,
     pub extras: Vec<Asked<Extra>>,
     pub cdi: Vec<QualifiedName>,
+    /// A pod's container asked for all GPUs, and holds none.
+    pub unmet: Option<Asked<Gpus>>,
 }
 
 impl Request {

@@ -1,86 +1,92 @@
 //! The driver's own folder in a container. Paths here are relative to it.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::sys::stat::{Mode, SFlag, mknod};
 
 use super::compat::Compat;
 use crate::node::nvidia::{Content, Library};
 use crate::plan::DriverMount;
 
 #[derive(Default)]
-pub struct Folder {
+pub struct Folder<'a> {
     /// A file on the host, and the empty file that it is to be mounted on.
     pub binds: Vec<(PathBuf, PathBuf)>,
     /// Every path that a library is loaded by.
     pub libraries: Vec<PathBuf>,
-    taken: HashSet<String>,
+    texts: Vec<(PathBuf, &'a str)>,
+    /// A target, and the links to it. One in the image is followed only inside the container.
+    links: Vec<(PathBuf, Vec<PathBuf>)>,
+    taken: BTreeSet<String>,
 }
 
-impl Folder {
-    pub fn fill(driver: &DriverMount, compat: Option<&Compat>) -> Result<Self> {
+impl<'a> Folder<'a> {
+    pub fn lay_out(driver: &'a DriverMount, compat: Option<&Compat>) -> Result<Self> {
         let mut folder = Self::default();
-        ["lib", "bin"].iter().try_for_each(fs::create_dir)?;
         folder.taken.extend(driver.files.libraries().map(|(_, Library(name, _))| name.clone()));
         for (dir, library) in driver.files.libraries() {
             let Library(name, _) = library;
             let rival = compat.and_then(|compat| compat.replacement_of(name));
             // In one folder with its rival's links, it would have `ldconfig` try to mend them.
             let inner = Path::new(if rival.is_some() { "replaced" } else { "lib" }).join(name);
-            folder.bind(dir.join(name), inner.clone())?;
+            folder.binds.push((dir.join(name), inner.clone()));
             folder.libraries.push(inner);
-            for link in other_names(library) {
-                folder.link(rival.as_deref().unwrap_or(name.as_ref()), link)?;
-            }
+            folder.link(rival.unwrap_or_else(|| name.into()), other_names(library));
         }
         for (name, path) in compat.into_iter().flat_map(Compat::files) {
-            folder.link(&path, name.into())?;
+            folder.link(path, [name.into()].into_iter());
         }
         for program in &driver.files.programs {
             let name = program.file_name().context("a program has no name")?;
-            folder.bind(program.clone(), Path::new("bin").join(name))?;
+            folder.binds.push((program.clone(), Path::new("bin").join(name)));
         }
         for (path, content) in &driver.files.data {
             let inner = DriverMount::inner(path);
             match content {
-                Content::File(source) => folder.bind(source.clone(), inner)?,
-                Content::Text(text) => {
-                    make_file(&inner)?;
-                    fs::write(inner, text)?;
-                }
+                Content::File(source) => folder.binds.push((source.clone(), inner)),
+                Content::Text(text) => folder.texts.push((inner, text)),
             }
         }
         Ok(folder)
     }
 
-    fn bind(&mut self, source: PathBuf, inner: PathBuf) -> Result<()> {
-        make_file(&inner)?;
-        self.binds.push((source, inner));
-        Ok(())
+    fn link(&mut self, target: PathBuf, names: impl Iterator<Item = String>) {
+        let free = names.filter(|name| self.taken.insert(name.clone()));
+        let links: Vec<_> = free.map(|name| Path::new("lib").join(name)).collect();
+        self.libraries.extend_from_slice(&links);
+        self.links.push((target, links));
     }
 
-    /// A target in the image is followed only inside the container.
-    fn link(&mut self, target: &Path, name: String) -> Result<()> {
-        let inner = Path::new("lib").join(&name);
-        if self.taken.insert(name) {
-            symlink(target, &inner)?;
-            self.libraries.push(inner);
+    /// Makes it in the working folder.
+    pub fn make(&self) -> Result<()> {
+        let mount_points = || self.binds.iter().map(|(_, inner)| inner);
+        let files = mount_points().chain(self.texts.iter().map(|(inner, _)| inner));
+        let mut dirs = BTreeSet::from(["bin".as_ref(), "lib".as_ref()]);
+        for file in files {
+            let ancestors = file.ancestors().skip(1).map(Path::as_os_str);
+            let _ = ancestors.take_while(|dir| !dir.is_empty()).all(|dir| dirs.insert(dir));
+        }
+        dirs.iter().try_for_each(fs::create_dir)?;
+        make_alike(mount_points(), |path| fs::write(path, ""))?;
+        self.texts.iter().try_for_each(|(inner, text)| fs::write(inner, text))?;
+        for (target, links) in &self.links {
+            make_alike(links.iter(), |path| symlink(target, path))?;
         }
         Ok(())
     }
 }
 
-fn make_file(inner: &Path) -> Result<()> {
-    let make = || mknod(inner, SFlag::S_IFREG, Mode::from_bits_truncate(0o644), 0);
-    if make().is_err() {
-        fs::create_dir_all(inner.parent().unwrap_or(inner))?;
-        make()?;
-    }
-    Ok(())
+/// Another name for a file costs half of what a new file does.
+fn make_alike<'a>(
+    mut paths: impl Iterator<Item = &'a PathBuf>,
+    make: impl Fn(&Path) -> std::io::Result<()>,
+) -> std::io::Result<()> {
+    let Some(first) = paths.next() else { return Ok(()) };
+    make(first)?;
+    paths.try_for_each(|path| fs::hard_link(first, path))
 }
 
 /// The soname, and the other name that programs open a library by.

@@ -46,7 +46,6 @@ pub fn add(image: &Root, driver: &DriverMount) -> Vec<Cover> {
         link(&dir, FIRMWARE.as_ref(), &driver.dir.join(DriverMount::inner(FIRMWARE.as_ref())));
     }
     link_libraries(image, driver);
-    let _ = link_dri_nodes(image, driver);
     covers
 }
 
@@ -69,7 +68,8 @@ fn link_libraries(image: &Root, driver: &DriverMount) {
     }
 }
 
-fn link_dri_nodes(image: &Root, driver: &DriverMount) -> nix::Result<()> {
+/// These are in the container's own `/dev`, and so leave nothing in the image.
+pub fn add_for_dri(image: &Root, driver: &DriverMount) -> nix::Result<()> {
     if driver.dri_links.is_empty() {
         return Ok(());
     }

@@ -23,6 +23,13 @@ pub fn register(
     driver: &DriverMount,
     libraries: &[PathBuf],
 ) -> Result<Option<Cover>> {
+    // Only a later `ldconfig` reads this, so the container can start without it.
+    let is_first_start = configure(image, &driver.dir.join("lib")).unwrap_or(false);
+    // Listing a folder of many layers is slow, and only an earlier start can have left a draft.
+    if !is_first_start {
+        let _ = image.own_dir("/etc".as_ref()).map(files::sweep);
+    }
+
     let path = Path::new(loader_cache::PATH);
     let old = image.read_own(path, loader_cache::MAX_BYTES)?.unwrap_or_default();
     let mut cache = LoaderCache::parse(&old).unwrap_or_default();
@@ -46,18 +53,19 @@ pub fn register(
         fs::write("ld.so.cache", new)?;
         return Ok(Some(Cover { inner: "ld.so.cache".into(), path: path.into(), handle }));
     }
-    // Only a later `ldconfig` reads this, so the container can start without it.
-    let _ = configure(image, &driver.dir.join("lib"));
     Ok(None)
 }
 
-fn configure(image: &Root, lib: &Path) -> Result<()> {
+/// Returns whether our file is new to the image.
+fn configure(image: &Root, lib: &Path) -> Result<bool> {
     let main = image.read_own(CONFIG.as_ref(), MAX_CONFIG_BYTES)?;
     if main.is_none() && image.own_file("/sbin/ldconfig".as_ref()).is_none() {
-        return Ok(());
+        return Ok(false);
     }
     let own = [lib.as_os_str().as_bytes(), b"\n"].concat();
-    if image.read_own(OWN_CONFIG.as_ref(), MAX_CONFIG_BYTES).ok().flatten().as_ref() != Some(&own) {
+    let old = image.read_own(OWN_CONFIG.as_ref(), MAX_CONFIG_BYTES).ok().flatten();
+    if old.as_ref() != Some(&own) {
+        let _ = image.own_dir("/etc/ld.so.conf.d".as_ref()).map(files::sweep);
         write_into(image, OWN_CONFIG.as_ref(), &own)?;
     }
     // The folder that is named first wins. Debian's and Red Hat's files start with ours already.
@@ -73,12 +81,10 @@ fn configure(image: &Root, lib: &Path) -> Result<()> {
             &[format!("include {OWN_CONFIG}\n").as_bytes(), &main].concat(),
         )?;
     }
-    Ok(())
+    Ok(old.is_none())
 }
 
 fn write_into(image: &Root, path: &Path, content: &[u8]) -> Result<()> {
     let (dir, name) = path.parent().zip(path.file_name()).context("no folder")?;
-    let dir = image.make_own_dir(dir)?;
-    files::sweep(&dir);
-    Ok(files::replace_in(dir, name, content, Access::PUBLIC)?)
+    Ok(files::replace_in(image.make_own_dir(dir)?, name, content, Access::PUBLIC)?)
 }

@@ -8,9 +8,9 @@ mod loader;
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::{env, fs, io};
+use std::{env, fs, io, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
 use nix::libc;
 use nix::mount::{MsFlags, mount};
@@ -36,14 +36,40 @@ pub struct Cover {
     handle: OwnedFd,
 }
 
-/// Lays the driver out in `dir`, which only we write to, and makes the image find it.
-pub fn prepare(image: &Root, dir: &Path, driver: &DriverMount) -> Result<Mounts> {
+/// Lays the driver out in `dir`, which only we write to, and makes the image find it. `fill` is
+/// called with each of `Mounts::files`.
+pub fn prepare(
+    image: &Root,
+    dir: &Path,
+    driver: &DriverMount,
+    fill: fn(&Path, &Path) -> Result<()>,
+) -> Result<Mounts> {
     umask(Mode::from_bits_truncate(0o022));
     // From here on a relative path is one in the driver's folder.
     env::set_current_dir(dir)?;
-    let folder = Folder::fill(driver, compat::find(image, driver).as_ref())?;
+    let folder = Folder::lay_out(driver, compat::find(image, driver).as_ref())?;
+    let make = || {
+        folder.make()?;
+        let _ = links::add_for_dri(image, driver);
+        folder.binds.iter().try_for_each(|(source, inner)| fill(source, inner))
+    };
+    // The two halves take equally long, and share no file.
+    let covers = thread::scope(|scope| {
+        let other = thread::Builder::new().spawn_scoped(scope, make);
+        let covers = prepare_image(image, driver, &folder.libraries);
+        match other {
+            Ok(other) => other.join().map_err(|_| anyhow!("a thread panicked"))?,
+            // The container's limit on processes holds already.
+            Err(_) => make(),
+        }
+        .and(covers)
+    })?;
+    Ok(Mounts { files: folder.binds, covers })
+}
+
+fn prepare_image(image: &Root, driver: &DriverMount, libraries: &[PathBuf]) -> Result<Vec<Cover>> {
     let mut covers = links::add(image, driver);
-    match loader::register(image, driver, &folder.libraries) {
+    match loader::register(image, driver, libraries) {
         Ok(cover) => covers.extend(cover),
         Err(_) if driver.on_library_path => {}
         Err(error) => {
@@ -54,7 +80,7 @@ pub fn prepare(image: &Root, dir: &Path, driver: &DriverMount) -> Result<Mounts>
         }
     }
     covers.extend(mask_parameters(image)?);
-    Ok(Mounts { files: folder.binds, covers })
+    Ok(covers)
 }
 
 pub(super) fn install(root: &Path, driver: &DriverMount) -> Result<()> {
@@ -67,12 +93,11 @@ pub(super) fn install(root: &Path, driver: &DriverMount) -> Result<()> {
         "{} is not our tmpfs",
         driver.dir.display()
     );
-    let Mounts { files, covers } = prepare(&image, &path_of(&tmpfs), driver)?;
-    for (source, inner) in &files {
+    let Mounts { covers, .. } = prepare(&image, &path_of(&tmpfs), driver, |source, inner| {
         bind(source, inner).with_context(|| {
             format!("cannot mount {}; run `gpushimctl discover`", source.display())
-        })?;
-    }
+        })
+    })?;
     seal(&tmpfs).context("cannot make the driver's files read-only")?;
     for Cover { inner, path, handle } in &covers {
         bind(inner, &path_of(handle))

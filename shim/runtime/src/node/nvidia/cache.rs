@@ -98,7 +98,10 @@ fn mig_instances() -> Vec<(PathBuf, u64)> {
         names.map(move |name| dir.join(name))
     };
     within(Path::new(PROC).join("capabilities"), "gpu")
-        .flat_map(|gpu| within(gpu.join("mig"), "gi"))
+        .map(|gpu| gpu.join("mig"))
+        // Most GPUs have no instances, and a folder with two links has no folders in it.
+        .filter(|dir| dir.metadata().is_ok_and(|found| found.nlink() != 2))
+        .flat_map(|dir| within(dir, "gi"))
         .flat_map(|instance| within(instance, "ci"))
         .filter_map(|dir| dir.metadata().ok().map(|found| (dir, found.ino())))
         .collect()

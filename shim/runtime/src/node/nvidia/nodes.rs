@@ -39,7 +39,8 @@ struct Wanted<'a> {
 impl Nodes {
     pub fn new(config: &Config) -> Self {
         let own = config.driver_root.join("dev");
-        let dir = if own.join("nvidiactl").exists() { own } else { "/dev".into() };
+        let is_used = own.as_os_str() == "/dev" || own.join("nvidiactl").exists();
+        let dir = if is_used { own } else { "/dev".into() };
         Self { dir, driver_root: config.driver_root.clone(), majors: RefCell::default() }
     }
 
