@@ -144,7 +144,10 @@ fn depth(path: &Path) -> usize {
 
 fn oci_mount(mount: &Mount, idmap: bool) -> oci::Mount {
     let mut options = mount.options.clone();
-    if idmap && !options.iter().any(|option| option == "idmap" || option == "ridmap") {
+    if idmap
+        && !mount.never_idmapped
+        && !options.iter().any(|option| option == "idmap" || option == "ridmap")
+    {
         let by_option = options.iter().rev().find_map(|option| match option.as_str() {
             "bind" => Some("idmap"),
             "rbind" => Some("ridmap"),

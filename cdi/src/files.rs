@@ -5,6 +5,7 @@ use std::fs::{File, OpenOptions, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
@@ -63,24 +64,30 @@ pub fn draft_name() -> String {
 
 /// Removes the drafts in `dir` whose writers were killed. A live writer holds a lock on its own.
 pub fn sweep(dir: impl AsFd) {
-    const MAX_ENTRIES: usize = 10_000;
-    let flags = OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
-    let Ok(listing) = Dir::openat(&dir, ".", flags, Mode::empty()) else { return };
-    for entry in listing.into_iter().take(MAX_ENTRIES).flatten() {
-        let name = entry.file_name();
-        if name.to_bytes().starts_with(DRAFT_PREFIX.as_bytes())
-            && entry.file_type() == Some(nix::dir::Type::File)
-            && let Ok(draft) = openat(&dir, name, flags, Mode::empty()).map(File::from)
-            && draft.try_lock().is_ok()
-        {
-            let _ = unlinkat(&dir, name, UnlinkatFlags::NoRemoveDir);
-        }
-    }
+    sweep_below(dir.as_fd(), ".".as_ref());
 }
 
 /// As `sweep`, by path.
 pub fn sweep_at(dir: &Path) {
-    let _ = File::open(dir).map(sweep);
+    sweep_below(AT_FDCWD, dir);
+}
+
+fn sweep_below(dir: BorrowedFd, path: &Path) {
+    const MAX_ENTRIES: usize = 10_000;
+    let flags = OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
+    let Ok(listing) = Dir::openat(dir, path, flags, Mode::empty()) else { return };
+    for entry in listing.into_iter().take(MAX_ENTRIES).flatten() {
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        if name.as_bytes().starts_with(DRAFT_PREFIX.as_bytes())
+            && entry.file_type() == Some(nix::dir::Type::File)
+            && let Ok(draft) =
+                openat(dir, &path.join(name), flags | OFlag::O_NOFOLLOW, Mode::empty())
+                    .map(File::from)
+            && draft.try_lock().is_ok()
+        {
+            let _ = unlinkat(dir, &path.join(name), UnlinkatFlags::NoRemoveDir);
+        }
+    }
 }
 
 /// Writes `path` by rename, so that a reader sees the old content or the new.

@@ -1,6 +1,7 @@
 //! From a spec file's text to a valid `Spec`.
 
 use anyhow::{Context, Result, anyhow, bail};
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::Spec;
@@ -56,7 +57,9 @@ impl Spec {
             bail!("it holds no spec: expected the keys cdiVersion, kind and devices");
         }
         loosen(&mut value)?;
-        let spec: Self = serde_path_to_error::deserialize(value)?;
+        // Keeping track of the path costs more than reading twice where there is an error.
+        let spec =
+            Self::deserialize(&value).or_else(|_| serde_path_to_error::deserialize(&value))?;
         spec.validate()?;
         Ok(spec)
     }

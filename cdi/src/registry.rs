@@ -39,7 +39,8 @@ impl fmt::Display for Problem {
 struct Definition {
     file: usize,
     device: usize,
-    /// Two files of one folder that both define the name, which makes it unusable.
+    /// Two files of one folder that both define the name. As in the reference library, that makes it
+    /// unusable, whatever a later folder says.
     conflict: Option<(usize, usize)>,
 }
 
@@ -133,7 +134,7 @@ impl Registry {
         self.definitions.iter().map(|(name, known)| (name.as_str(), self.file_of(name, known)))
     }
 
-    /// The two files that make one of `names` unusable.
+    /// The two files that make `name` unusable.
     pub fn conflict_over(&self, name: &str) -> Option<(&Path, &Path)> {
         let (first, second) = self.definitions.get(name)?.conflict?;
         Some((&self.files[first].path, &self.files[second].path))

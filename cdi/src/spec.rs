@@ -116,6 +116,9 @@ pub struct Mount {
     pub options: Vec<String>,
     #[serde(rename = "type", skip_serializing_if = "is_default")]
     pub fs_type: Option<String>,
+    /// In a user namespace a spec's binds are ID-mapped, which not every caller or filesystem can do.
+    #[serde(skip)]
+    pub never_idmapped: bool,
 }
 
 impl Mount {
@@ -127,6 +130,7 @@ impl Mount {
             container_path: to.into(),
             options: options.map(String::from).into(),
             fs_type: Some("bind".into()),
+            never_idmapped: true,
         }
     }
 }

@@ -1,8 +1,9 @@
 //! `config.toml`.
 
-use std::io::ErrorKind;
+use std::env;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
@@ -123,6 +124,15 @@ impl Kubernetes {
     }
 }
 
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    const MAX_BYTES: u64 = 1 << 20;
+    let mut bytes = Vec::with_capacity(2048);
+    match File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+        true => Err(io::Error::other("it is over the limit of 1 MiB")),
+        false => Ok(bytes),
+    }
+}
+
 impl Config {
     const DEFAULT_PATH: &str = "/etc/gpushim/config.toml";
 
@@ -133,9 +143,11 @@ impl Config {
 
     pub fn load() -> Result<Self> {
         let path = Self::locate();
-        let config = match fs::read_to_string(&path) {
+        let config = match read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
-            text => text.map_err(Into::into).and_then(|text| Self::parse(&text)),
+            bytes => {
+                bytes.map_err(Into::into).and_then(|bytes| Self::parse(str::from_utf8(&bytes)?))
+            }
         };
         let config = config.with_context(|| path.display().to_string())?;
         Ok(Self { path, ..config })
@@ -154,7 +166,7 @@ impl Config {
     /// can only be stopped by the runtime that started it.
     pub fn salvage() -> Self {
         let path = Self::locate();
-        let bytes = fs::read(&path).unwrap_or_default();
+        let bytes = read(&path).unwrap_or_default();
         Self { path, ..Self::salvage_from(&String::from_utf8_lossy(&bytes)) }
     }
 

@@ -61,6 +61,7 @@ pub struct Gpu {
     /// For each link, the PCI address at its other end, or `switch`.
     pub links: Vec<String>,
     pub mig: Vec<MigDevice>,
+    pub lost: bool,
     #[serde(skip)]
     pub slot: Slot,
 }
@@ -147,6 +148,7 @@ fn nvswitch8() -> Machine {
             minor: minors[index],
             links: vec!["switch".into(); 12],
             mig: Vec::new(),
+            lost: false,
             slot: Slot::on_switch(root_bus, side, numa_node),
         });
         machine.nics.push(Nic {
@@ -173,6 +175,7 @@ fn pairs4() -> Machine {
         minor: [1, 0, 3, 2][index],
         links: vec![address(buses[index ^ 1]); 4],
         mig: Vec::new(),
+        lost: false,
         slot: Slot::on_root_port(buses[index] - 1, 0, index as u64 / 2),
     };
     let nics = vec![roce("mlx5_0", 1, 0, None), roce("mlx5_1", 0, 1, Some(FAST_INTERFACE))];

@@ -13,7 +13,11 @@ impl Env {
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.iter().rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+        Self::value_in(&self.0, name)
+    }
+
+    pub fn value_in<'a>(entries: &'a [String], name: &str) -> Option<&'a str> {
+        entries.iter().rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     }
 
     /// Overwrites each name's entry where it stands, or appends one.

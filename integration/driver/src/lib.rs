@@ -31,6 +31,8 @@ struct Gpu {
     /// For each link, the PCI address at its other end, or `switch`.
     links: Vec<String>,
     mig: Vec<MigDevice>,
+    /// It has fallen off the bus.
+    lost: bool,
     /// Set where this is a MIG device's handle.
     #[serde(skip)]
     instance: Option<[u32; 2]>,

@@ -6,6 +6,7 @@ use nvml_wrapper_sys::bindings::{
     nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_GPU as LINK_TO_GPU,
     nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH as LINK_TO_SWITCH, nvmlPciInfo_t,
     nvmlReturn_enum_NVML_ERROR_DRIVER_NOT_LOADED as DRIVER_NOT_LOADED,
+    nvmlReturn_enum_NVML_ERROR_GPU_IS_LOST as LOST,
     nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_SIZE as INSUFFICIENT_SIZE,
     nvmlReturn_enum_NVML_ERROR_INVALID_ARGUMENT as INVALID_ARGUMENT,
     nvmlReturn_enum_NVML_ERROR_LIB_RM_VERSION_MISMATCH as VERSION_MISMATCH,
@@ -70,7 +71,7 @@ nvml! {
     fn nvmlSystemGetDriverVersion(out: *mut c_char, room: c_uint) { give_text(out, room, &NODE.version) }
     fn nvmlDeviceGetCount_v2(out: *mut c_uint) { give(out, NODE.gpus.len() as c_uint) }
     fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, out: *mut Handle) {
-        NODE.gpus.get(index as usize).map_or(INVALID_ARGUMENT, |gpu| give(out, gpu))
+        NODE.gpus.get(index as usize).map_or(INVALID_ARGUMENT, |gpu| if gpu.lost { LOST } else { give(out, gpu) })
     }
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: *mut Handle) {
         let uuid = CStr::from_ptr(uuid).to_string_lossy();

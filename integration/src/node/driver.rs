@@ -53,6 +53,14 @@ fn rename(library: &[u8], old: &str, new: &str) -> Result<Vec<u8>> {
     Ok(renamed)
 }
 
+/// Makes NVML and CUDA describe `machine`. Not by new files, which would themselves be noticed.
+pub fn describe(machine: &Machine) -> Result<()> {
+    ["libnvidia-ml", "libcuda"].iter().try_for_each(|stem| {
+        let path = library_dir(Path::new("/")).join(format!("{stem}.so.{VERSION}"));
+        Ok(fs::write(path, working_library(&format!("{stem}.so.1"), machine, VERSION)?)?)
+    })
+}
+
 pub fn install_files(machine: &Machine, version: &str, root: &Path) -> Result<()> {
     let install = |file: &str, soname: &str, content: Vec<u8>| {
         let path = library_dir(root).join(file);
@@ -147,6 +155,10 @@ pub fn load_module(machine: &Machine, version: &str, uvm_major: u64) -> Result<(
             gpu.model, gpu.uuid, gpu.minor
         );
         write(format!("/proc/driver/nvidia/gpus/{}/information", gpu.pci), information)?;
+        link(
+            format!("../../devices/{}", gpu.pci),
+            format!("/sys/bus/pci/drivers/nvidia/{}", gpu.pci),
+        )?;
         char_device(format!("/dev/nvidia{}", gpu.minor), 195, gpu.minor)?;
     }
     char_device("/dev/nvidiactl", 195, 255)?;

@@ -91,3 +91,16 @@ fn a_gpu_at_the_start_of_a_domain_of_its_own_is_found() {
         Ok(())
     });
 }
+
+#[test]
+fn a_generated_spec_never_beats_discovery() {
+    on_node(Amd4, || {
+        run("gpushimctl generate --kind amd.com/gpu")?;
+        run("sed -i s/renderD129/renderD200/ /var/run/cdi/gpushim-amd.com-gpu.json")?;
+        assert_eq!(
+            render_nodes(&asking("")?.annotate("cdi.k8s.io/a", "amd.com/gpu=0")?.probe()?),
+            ["129"]
+        );
+        Ok(())
+    });
+}

@@ -12,7 +12,7 @@ fn with_compat(version: &str, supported: Option<&str>) -> Result<Bundle> {
     let bytes = driver::working_library("libcuda.so.1", &Pairs4.machine(), version)?;
     write(&library, &bytes)?;
     if let Some(drivers) = supported {
-        let text = format!("{{\"Format\":1,\"CUDA Version\":\"13.0\",\"Driver\":[{drivers}]}}\0");
+        let text = format!("{{\"format\":1,\"CUDA version\":\"13.0\",\"driver\":[{drivers}]}}\0");
         let header = [19, text.len() as u32, 0xAB].map(u32::to_ne_bytes).concat();
         write(
             "/run/note",

@@ -127,3 +127,80 @@ fn a_confined_caller_counts_its_own_gpus_and_leaves_the_nodes_inventory_alone() 
         Ok(())
     });
 }
+
+#[test]
+fn a_failed_gpu_stops_only_requests_that_it_could_mislead() {
+    on_node(Pairs4, || {
+        let mut machine = Pairs4.machine();
+        machine.gpus[1].lost = true;
+        driver::describe(&machine)?;
+        for name in [&machine.gpus[2].uuid, &machine.gpus[2].pci] {
+            assert_eq!(asking(&format!("gpus={name}"))?.probe()?.cuda, uuids(Pairs4, &[2]));
+        }
+        for request in ["gpus=2", "gpus=all"] {
+            assert_refused(&asking(request)?, "NVML cannot read GPU 1")?;
+        }
+        assert_refused(
+            asking("")?.env("SLURM_JOB_ID=1")?.env("CUDA_VISIBLE_DEVICES=2")?,
+            "by UUID",
+        )?;
+        assert_has(&command("gpushimctl doctor").fail()?, "1 fault");
+        Ok(())
+    });
+}
+
+#[test]
+fn gpus_that_are_bound_again_with_each_others_minors_are_noticed() {
+    on_node(Pairs4, || {
+        let mut machine = Pairs4.machine();
+        assert_eq!(asking("gpus=0")?.probe()?.gpu_minors(), [1]);
+        (machine.gpus[0].minor, machine.gpus[1].minor) = (0, 1);
+        driver::describe(&machine)?;
+        for gpu in &machine.gpus[..2] {
+            link("elsewhere", format!("/sys/bus/pci/drivers/nvidia/{}", gpu.pci))?;
+        }
+        let report = asking("gpus=0")?.probe()?;
+        assert_eq!((report.gpu_minors(), report.cuda), (vec![0], uuids(Pairs4, &[0])));
+        Ok(())
+    });
+}
+
+#[test]
+fn drm_nodes_that_appear_after_a_discovery_are_given() {
+    on_node(Pairs4, || {
+        let drm = format!("/sys/bus/pci/devices/{}/drm", Pairs4.machine().gpus[0].pci);
+        run(&format!("mv {drm} /dev/dri/card1 /dev/dri/renderD129 /run"))?;
+        assert_eq!(asking("gpus=0")?.probe()?.drm, [""; 0]);
+        run(&format!("mv /run/drm {drm}"))?;
+        run("mv /run/card1 /run/renderD129 /dev/dri")?;
+        assert_eq!(asking("gpus=0")?.probe()?.drm, ["/dev/dri/card1", "/dev/dri/renderD129"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_excluded_gpu_is_not_waited_for() {
+    on_node(Pairs4, || {
+        write(
+            "/proc/driver/nvidia/gpus/0000:f0:00.0/information",
+            "Model: \t\t A40\nGPU Excluded:\t Yes\n",
+        )?;
+        assert_eq!(asking("gpus=all")?.probe()?.cuda, uuids(Pairs4, &[0, 1, 2, 3]));
+        assert_eq!(names("/run/gpushim"), ["containers", "inventory.json", "inventory.lock"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_first_container_loads_the_driver_and_gets_the_modeset_node() {
+    on_node(Pairs4, || {
+        run("mv /proc/driver/nvidia/version /dev/nvidia-modeset /run")?;
+        let script = "#!/bin/sh\ncase $* in\n'') /bin/mv /run/version /proc/driver/nvidia;;\n-m) /bin/mv /run/nvidia-modeset /dev;;\nesac";
+        write_program("/usr/bin/nvidia-modprobe", script)?;
+        assert_eq!(
+            asking("gpus=0")?.script("test -c /dev/nvidia-modeset && probe")?.probe()?.cuda,
+            uuids(Pairs4, &[0])
+        );
+        Ok(())
+    });
+}

@@ -138,3 +138,28 @@ fn the_container_is_told_not_to_make_nodes() {
         Ok(())
     });
 }
+
+#[test]
+fn the_driver_is_installed_where_the_hook_may_start_no_thread() {
+    on_node(Pairs4, || {
+        let bundle = asking("gpus=0")?;
+        edit_only(&bundle)?;
+        bundle.edit(|config| {
+            let hook = &mut config["hooks"]["createContainer"][0];
+            let refuse = "-einject=clone,clone3:error=EAGAIN";
+            let args = json!([
+                "strace",
+                "-o/run/trace",
+                refuse,
+                hook["path"],
+                hook["args"][1],
+                hook["args"][2]
+            ]);
+            *hook = json!({ "path": "/usr/bin/strace", "args": args });
+        })?;
+        let report: Report = bundle.command("runc run").succeed()?.parse()?;
+        assert_eq!(report.cuda, uuids(Pairs4, &[0]));
+        assert_has(&fs::read_to_string("/run/trace")?, "INJECTED");
+        Ok(())
+    });
+}

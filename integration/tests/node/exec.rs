@@ -79,3 +79,17 @@ fn the_record_of_a_create_that_failed_does_not_stay() {
         Ok(())
     });
 }
+
+#[test]
+fn a_create_with_a_live_containers_id_changes_nothing_for_that_container() {
+    on_node(Pairs4, || {
+        let live = asking("")?;
+        live.script("sleep 600")?.start("gpushim")?;
+        let mut second = asking("gpus=0 peers=all")?;
+        second.id = live.id.clone();
+        second.command("gpushim run").fail()?;
+        let report: Report = exec("gpushim", &live, &[])?.succeed()?.parse()?;
+        assert_eq!(report.var("CUDA_VISIBLE_DEVICES"), None);
+        Ok(())
+    });
+}

@@ -37,7 +37,7 @@ fn remains(bundle: &Bundle) -> Result<[Vec<String>; 4]> {
 /// Words that kill a program as it enters its `count`th call of `syscall`.
 fn killed_at(syscall: &str, count: usize) -> String {
     format!(
-        "/usr/bin/strace -o /run/trace -e trace={syscall} -e inject={syscall}:signal=KILL:when={count}"
+        "/usr/bin/strace -f -o /run/trace -e trace={syscall} -e inject={syscall}:signal=KILL:when={count}"
     )
 }
 

@@ -81,9 +81,16 @@ fn an_image_with_nothing_to_write_to_loads_the_driver() {
 #[test]
 fn a_user_namespace_loads_the_driver_whoever_owns_the_image() {
     on_node(Pairs4, || {
+        const DAEMON: &str = "run/nvidia-persistenced";
+        write(format!("/{DAEMON}/socket"), "")?;
         for owner in ["0", "100000"] {
             let bundle = asking("gpus=0")?;
-            in_root(&bundle.root(), &format!("mkdir dev proc sys; chown -hR {owner}:{owner} ."))?;
+            in_root(
+                &bundle.root(),
+                &format!(
+                    "mkdir -p dev proc sys {DAEMON}; touch {DAEMON}/socket; chown -hR {owner}:{owner} ."
+                ),
+            )?;
             let map = json!([{ "containerID": 0, "hostID": 100_000, "size": 65536 }]);
             bundle.push("/linux/namespaces", json!({ "type": "user" }))?.edit(|config| {
                 (config["linux"]["uidMappings"], config["linux"]["gidMappings"]) =
@@ -91,6 +98,8 @@ fn a_user_namespace_loads_the_driver_whoever_owns_the_image() {
                 config["linux"]["sysctl"] = json!({});
             })?;
             assert_loads(&bundle, owner)?;
+            let mounts = bundle.config()?["mounts"].to_string();
+            assert!(mounts.contains("persistenced") && !mounts.contains("idmap"), "{mounts}");
         }
         Ok(())
     });

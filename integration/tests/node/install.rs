@@ -306,3 +306,37 @@ fn the_deb_starts_a_gpu_container_and_its_removal_leaves_docker_able_to_start() 
         docker(&format!("run --rm {IMAGE} true")).succeed().map(drop)
     });
 }
+
+#[test]
+fn a_containerd_drop_in_takes_its_importers_version_and_settings() {
+    on_node(Plain, || {
+        let (main, own) = ("/etc/containerd/config.toml", "/etc/containerd/conf.d/gpushim.toml");
+        write(main, format!("imports = ['conf.d/*.toml']\n{CONTAINERD_3}"))?;
+        let install = format!("gpushimctl install containerd --config {own}");
+        write(own, "version = 2\n")?;
+        assert_has(&command(&install).fail()?, "another version");
+        write(
+            own,
+            "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.nvidia]\nsnapshotter = 'x'\n",
+        )?;
+        run(&install)?;
+        assert_has(&fs::read_to_string(own)?, "SystemdCgroup = true");
+        run("gpushimctl uninstall")?;
+        fs::remove_file(own)?;
+        run(&install)?;
+        assert_has(&fs::read_to_string(own)?, "version = 3\n");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_broken_receipt_keeps_no_other_engine_from_being_set_up_or_undone() {
+    on_node(Plain, || {
+        write("/var/lib/gpushim/crio-0.json", "{torn")?;
+        run("gpushimctl install slurm")?;
+        assert_has(&command("gpushimctl install slurm --name other").fail()?, "--name");
+        assert_has(&command("gpushimctl uninstall").fail()?, "crio-0.json");
+        assert!(!Path::new("/etc/slurm/oci.conf").exists());
+        Ok(())
+    });
+}

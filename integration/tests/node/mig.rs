@@ -54,18 +54,8 @@ fn a_jobs_mig_device_is_named_by_uuid_and_bounds_the_request() {
 fn a_change_of_mig_devices_needs_no_command() {
     on_node(Mig4, || {
         assert_eq!(asking("gpus=1:0")?.probe()?.cuda, mig_uuids(&[0]));
-        // Not by a new file, which would itself be noticed.
-        let reconfigure = |machine| {
-            for stem in ["libnvidia-ml", "libcuda"] {
-                let path = driver::library_dir(Path::new("/"))
-                    .join(format!("{stem}.so.{}", driver::VERSION));
-                fs::write(
-                    path,
-                    driver::working_library(&format!("{stem}.so.1"), &machine, driver::VERSION)?,
-                )?;
-            }
-            driver::list_capabilities(&machine)
-        };
+        let reconfigure =
+            |machine| driver::describe(&machine).and_then(|()| driver::list_capabilities(&machine));
         let mut machine = Mig4.machine();
         machine.gpus[1].mig.remove(0);
         reconfigure(machine)?;

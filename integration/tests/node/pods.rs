@@ -256,3 +256,18 @@ fn nothing_else_in_a_bundle_moves_a_container_off_its_allocation() {
         )
     });
 }
+
+#[test]
+fn a_variable_passes_for_the_plugins_only_if_it_matches_to_its_end() {
+    on_node(Pairs4, || {
+        let (name, value) = ("MELLANOX_VISIBLE_DEVICES", format!("{}1", ",".repeat(99)));
+        let entry = [field(1, name.as_bytes()), field(2, value.as_bytes())].concat();
+        // Its length takes two bytes.
+        let reply = [&[1 << 3 | 2, entry.len() as u8, 1][..], &entry].concat();
+        record(&[("main", "site/nic", "nic", &reply)])?;
+        let report = pod("main", "")?.env(&format!("{name}={value}"))?.probe()?;
+        assert!(report.open.contains(&"/dev/infiniband/uverbs0".into()));
+        let longer = format!("{name}={value},0");
+        assert_refused(pod("main", "")?.env(&longer)?, "has no grant")
+    });
+}

@@ -131,3 +131,57 @@ fn an_ipam_plugins_routes_leave_the_containers_default_alone() {
         Ok(())
     });
 }
+
+/// An IPAM plugin of this name that grants `result`, and logs each call with the container's links.
+fn fake_plugin(name: &str, result: &Value) -> Result<()> {
+    let links = "$(nsenter --net=/run/held ip -o link | grep -c enp)";
+    let script = format!("#!/bin/sh\necho $CNI_COMMAND {links} >>/run/calls; echo '{result}'");
+    write_program(format!("/run/plugins/{name}"), script)?;
+    write(
+        node::CONFIG,
+        format!(
+            "cni_dirs = ['/run/plugins']\n[[network]]\ninterface = 'enp*'\nipam = {{ type = '{name}' }}"
+        ),
+    )
+}
+
+#[test]
+fn a_dhcp_lease_goes_back_over_its_link_once_the_engine_drops_the_namespace() {
+    on_node(Pairs4, || {
+        fake_plugin("dhcp", &json!({ "ips": [{ "address": "10.9.0.5/24" }] }))?;
+        run("ip netns add pod")?;
+        // As the daemon does, this keeps the namespace alive.
+        install("/run/netns/pod", "/run/held")?;
+        asking("rdma=nearest")?.share_namespace("network", Some("/run/netns/pod"))?.run()?;
+        assert_eq!(fs::read_to_string("/run/calls")?, "ADD 1\n");
+        assert_eq!(
+            run(&format!(
+                "ip netns exec pod cat /proc/sys/net/ipv4/conf/{FAST_INTERFACE}/arp_notify"
+            ))?,
+            "1\n"
+        );
+        run("ip netns delete pod")?;
+        asking("rdma=nearest")?.run()?;
+        assert!(fs::read_to_string("/run/calls")?.starts_with("ADD 1\nDEL 1\nDEL 0\n"));
+        assert_eq!(names("/run/gpushim/net/links"), [""; 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_host_route_leads_to_the_gateway_and_ipv6_is_turned_on_for_the_link() {
+    on_node(Pairs4, || {
+        let ips = json!([{ "address": "10.9.0.5/32", "gateway": "10.9.0.1" }, { "address": "fd00:9::5/64" }]);
+        fake_plugin("routed", &json!({ "ips": ips, "routes": [{ "dst": "10.9.0.1/32" }] }))?;
+        run("ip netns add pod")?;
+        command("ip netns exec pod sh -c")
+            .arg("echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6")
+            .succeed()?;
+        asking("rdma=nearest")?.share_namespace("network", Some("/run/netns/pod"))?.run()?;
+        assert_has(&run("ip -n pod route get 203.0.113.9 from 10.9.0.5")?, "via 10.9.0.1");
+        assert_has(&run("ip -n pod address")?, "fd00:9::5");
+
+        fake_plugin("whereabouts", &json!({}))?;
+        assert_refused(&asking("rdma=nearest")?, "only to pods")
+    });
+}

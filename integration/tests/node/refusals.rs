@@ -122,3 +122,47 @@ fn a_broken_configuration_never_stops_state_kill_or_delete() {
         Ok(())
     });
 }
+
+#[test]
+fn a_restore_is_refused_only_where_devices_would_be_missing() {
+    on_node(Pairs4, || {
+        let restore = format!("{} restore --image-path /run/image --detach", shim_for("true")?);
+        asking("")?.command(&restore).succeed()?;
+        assert_has(&asking("gpus=0")?.command(&restore).fail()?, "cannot be restored");
+        Ok(())
+    });
+}
+
+#[test]
+fn cdi_names_of_two_vendors_or_past_the_limit_are_refused() {
+    on_node(Pairs4, || {
+        let bundle = asking("")?;
+        assert_refused(
+            bundle.annotate("cdi.k8s.io/a", "nvidia.com/gpu=0,amd.com/gpu=1")?,
+            "one vendor's GPUs",
+        )?;
+        for key in 0..5 {
+            bundle.annotate(
+                &format!("cdi.k8s.io/{key}"),
+                &(0..1000).map(|n| format!("a.b/c={n},")).collect::<String>(),
+            )?;
+        }
+        assert_refused(&bundle, "over 4096 CDI names")?;
+        configure(&"#".repeat(1 << 20))?;
+        assert_refused(&asking("gpus=0")?, "over the limit of 1 MiB")
+    });
+}
+
+#[test]
+fn a_hooks_error_is_kept_where_crun_drops_it() {
+    on_node(Pairs4, || {
+        configure("[[network]]\ninterface = 'enp*'\nipam = { type = 'refuser' }")?;
+        write_program(
+            "/opt/cni/bin/refuser",
+            "#!/bin/sh\necho '{\"msg\":\"no\",\"details\":\"never\"}'; [ $CNI_COMMAND = DEL ]",
+        )?;
+        asking("rdma=nearest")?.command(&format!("{} run", shim_for("crun")?)).fail()?;
+        assert_has(&fs::read_to_string("/run/gpushim/last-hook-error")?, "refuser: no: never");
+        Ok(())
+    });
+}

@@ -126,3 +126,16 @@ fn each_task_gets_its_own_gpu_and_with_task_sharing_its_peers() {
         Ok(())
     });
 }
+
+#[test]
+fn a_job_without_gpus_gets_none_where_an_included_file_schedules_them() {
+    on_node(Pairs4, || {
+        let job = || asking("gpus=all")?.env("SLURM_JOB_ID=1")?.probe();
+        write("/etc/slurm/slurm.conf", "ClusterName=a\ninclude\tparts/gres # why\n")?;
+        write("/etc/slurm/parts/gres", "# GresTypes=gpu\nInclude /etc/slurm/slurm.conf\n")?;
+        assert_eq!(job()?.gpu_minors().len(), 4);
+        write("/etc/slurm/parts/gres", "GresTypes\t=\tmps,GPU\r\n")?;
+        assert_eq!(job()?.open, [""; 0]);
+        Ok(())
+    });
+}

@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use gpushim::command::Runtime;
+use gpushim::command::line::CommandLine;
 use gpushim::container::Container;
 use gpushim::plan::Plan;
 use gpushim::resolve;
@@ -29,6 +31,9 @@ pub struct Args {
     /// none, nearest, or interface names.
     #[arg(long)]
     net: Option<String>,
+    /// on or off.
+    #[arg(long)]
+    mps: Option<String>,
     /// Assume the host's network namespace, as with `docker run --network host`.
     #[arg(long, conflicts_with = "bundle")]
     host_network: bool,
@@ -42,15 +47,24 @@ const EXAMPLES: &str = "Examples:
   gpushimctl explain --bundle ./bundle --json";
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let container = match &args.bundle {
+    let mut container = match &args.bundle {
         Some(dir) => {
-            Container::open(dir, &dir.join("config.json"))?.map(|(container, _)| container)
+            let opened = Container::open(dir, &dir.join("config.json"))?;
+            opened
+                .context(
+                    "the bundle asks for nothing, in a form that is left to the runtime to judge",
+                )?
+                .0
         }
-        None => Some(typical_container(args.host_network)?),
+        None => typical_container(args.host_network)?,
     };
-    let mut container = container.unwrap_or_default();
-    let flags =
-        [("gpus", &args.gpus), ("peers", &args.peers), ("rdma", &args.rdma), ("net", &args.net)];
+    let flags = [
+        ("gpus", &args.gpus),
+        ("peers", &args.peers),
+        ("rdma", &args.rdma),
+        ("net", &args.net),
+        ("mps", &args.mps),
+    ];
     for (key, value) in flags {
         if let Some(value) = value {
             let (key, annotations) = (format!("gpushim/{key}"), &mut container.bundle.annotations);
@@ -59,6 +73,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         }
     }
     let plan = resolve(&container, config)?.unwrap_or_default();
+    if let Ok(runtime) = Runtime::find(&CommandLine::default(), config) {
+        runtime.check(&plan)?;
+    }
     if args.json { output::json(&plan) } else { print(&plan) }
 }
 

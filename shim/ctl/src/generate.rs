@@ -1,8 +1,8 @@
 //! `gpushimctl generate`: the inventory as CDI specs, for engines that read those themselves.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use gpushim::allocation::numbering::Numbering;
@@ -10,7 +10,7 @@ use gpushim::apply::driver_edits;
 use gpushim::node::gpu::Vendor;
 use gpushim::node::rdma::Fabric;
 use gpushim::plan::DriverMount;
-use gpushim::specs::{GPU_KIND, RDMA_KIND};
+use gpushim::specs::{GPU_KIND, RDMA_KIND, generated_name};
 use gpushim_cdi::files::{self, Access};
 use gpushim_cdi::{ContainerEdits, Device, DeviceNode, Registry, Spec};
 use gpushim_config::Config;
@@ -57,7 +57,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     );
     let mut written = Vec::new();
     for (kind, spec) in specs {
-        let path = dir.join(format!("gpushim-{}.json", kind.replace('/', "-")));
+        let path = dir.join(generated_name(kind));
         let Some(spec) = spec else {
             let _ = fs::remove_file(path);
             continue;
@@ -84,9 +84,11 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 }
 
 fn gpu_spec(kind: &str, config: &Config) -> Result<Option<Spec>> {
-    let named = Vendor::ALL.into_iter().find(|vendor| vendor.kind() == kind);
-    let vendor = named.unwrap_or_else(Vendor::of_node);
+    let vendor = Vendor::of_kind(kind).unwrap_or_else(Vendor::of_node);
     let (gpus, Some(driver)) = vendor.read(config)? else { return Ok(None) };
+    if let Some(failure) = &driver.failure {
+        bail!("{failure}");
+    }
     let mut devices: BTreeMap<String, Vec<&DeviceNode>> = BTreeMap::new();
     for (gpu, label) in Numbering::of_node(&gpus).labels() {
         let (gpu, index) = (&gpus[gpu], label.split(':').next().unwrap_or_default());
@@ -96,7 +98,7 @@ fn gpu_spec(kind: &str, config: &Config) -> Result<Option<Spec>> {
     }
     let mut common = edits(&driver.control_nodes);
     if vendor == Vendor::Nvidia {
-        let program = env::current_exe()?.with_file_name("gpushim");
+        let program = gpushim::subprocess::own_path()?.with_file_name("gpushim");
         common.append(driver_edits(&DriverMount::new(&driver, gpus.iter()), &program)?);
         common.mounts.extend(driver.sockets);
         // Should NVIDIA's own hook be installed too, it must not act on the image's "all".

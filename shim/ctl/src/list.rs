@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use gpushim::allocation::numbering::Numbering;
+use gpushim::allocation::numbering::{Numbering, labels, linked_to};
 use gpushim::allocation::{Allocation, Holder};
 use gpushim::container::Container;
 use gpushim::node::Inventory;
@@ -82,13 +82,14 @@ pub fn run(json: bool, config: &Config) -> Result<()> {
     let fabric = Fabric::read(driver.as_ref(), config)?;
     let mut rows = gpu_rows(vendor, &gpus, &fabric, config);
     mark_job(&mut rows, &Inventory { vendor, gpus, ..Inventory::default() })?;
+    let problems = driver.iter().filter_map(|driver| driver.failure.clone()).collect();
     let mut listing = Listing {
         driver: driver.map(|driver| driver.version),
         gpus: rows,
         rdma: rdma_rows(&fabric, config),
         interfaces: interface_rows(config)?,
         cdi: Vec::new(),
-        problems: Vec::new(),
+        problems,
     };
     if vendor != Vendor::Amd
         && let Ok((gpus, Some(driver))) = Vendor::Amd.read(config)
@@ -129,23 +130,19 @@ fn mark_job(rows: &mut [GpuRow], inventory: &Inventory) -> Result<()> {
 
 fn gpu_rows(vendor: Vendor, gpus: &[Gpu], fabric: &Fabric, config: &Config) -> Vec<GpuRow> {
     let pairs = pair(&fabric.gpu_places, &usable_rdma(fabric, config));
-    let labels: Vec<_> = Numbering::of_node(gpus).labels().map(|(_, label)| label).collect();
-    let row = |(index, Gpu { facts, node, .. }): (&String, &Gpu)| GpuRow {
+    let row = |(index, gpu @ Gpu { facts, node, .. }): (String, &Gpu)| GpuRow {
         vendor,
-        index: index.clone(),
+        index,
         uuid: facts.uuid.clone(),
         pci: facts.pci,
         model: facts.model.clone(),
         node: node.on_host().into(),
-        nvlink: (labels.iter().zip(gpus))
-            .filter(|(_, other)| facts.is_linked_to(&other.facts))
-            .map(|(label, _)| label.clone())
-            .collect(),
+        nvlink: linked_to(gpu, gpus),
         allocated_as: None,
         in_reach: None,
         nearest_rdma: pairs.get(&facts.card).map(|(device, _)| device.name.clone()),
     };
-    labels.iter().zip(gpus).map(row).collect()
+    labels(gpus).into_iter().zip(gpus).map(row).collect()
 }
 
 fn rdma_rows(fabric: &Fabric, config: &Config) -> Vec<RdmaRow> {

@@ -1,5 +1,6 @@
 //! `gpushimctl`, the operator's tool.
 
+mod caller;
 mod discover;
 mod doctor;
 mod explain;
@@ -29,7 +30,7 @@ enum Command {
     List(Format),
     /// Draw the node, and the distances between its devices.
     Topo(Format),
-    /// Say what a container would get and why, changing nothing.
+    /// Say what a container would get and why, leaving its bundle as it is.
     Explain(explain::Args),
     /// Show what running containers got, their traffic, and what keeps NVLink from joining them.
     Inspect(inspect::Args),

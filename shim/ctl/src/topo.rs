@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use gpushim::allocation::numbering::Numbering;
-use gpushim::node::attribute;
+use gpushim::allocation::numbering::{labels, linked_to};
 use gpushim::node::gpu::{Gpu, GpuFacts, Vendor};
 use gpushim::node::pci::{Closeness, Place};
 use gpushim::node::rdma::{Fabric, RdmaDevice};
+use gpushim::sys::attribute;
 use gpushim_config::{Config, PciAddress, words};
 use serde::Serialize;
 use serde_json::json;
@@ -38,11 +38,10 @@ pub fn run(json: bool, config: &Config) -> Result<()> {
     let vendor = Vendor::of_node();
     let (gpus, driver) = vendor.read(config)?;
     let fabric = Fabric::read(driver.as_ref(), config)?;
-    let labels: Vec<_> = Numbering::of_node(&gpus).labels().map(|(_, label)| label).collect();
-    let cards = labels
-        .iter()
+    let cards = labels(&gpus)
+        .into_iter()
         .zip(&gpus)
-        .map(|(label, gpu)| of_gpu(label, gpu, &gpus, &labels, &fabric, vendor));
+        .map(|(label, gpu)| of_gpu(&label, gpu, &gpus, &fabric, vendor));
     let devices: Vec<Device> = cards.chain(fabric.devices.iter().map(of_rdma_device)).collect();
     let row = |from: &Device| devices.iter().map(|to| distance(from, to, vendor)).collect();
     let matrix: Vec<Vec<String>> = devices.iter().map(row).collect();
@@ -101,7 +100,6 @@ fn of_gpu<'a>(
     label: &str,
     gpu: &'a Gpu,
     all: &[Gpu],
-    labels: &[String],
     fabric: &Fabric,
     vendor: Vendor,
 ) -> Device<'a> {
@@ -112,8 +110,7 @@ fn of_gpu<'a>(
         .find(|place| place.address == Some(facts.card))
         .cloned()
         .unwrap_or_default();
-    let linked = labels.iter().zip(all).filter(|(_, other)| facts.is_linked_to(&other.facts));
-    let linked: Vec<String> = linked.map(|(label, _)| label.clone()).collect();
+    let linked = linked_to(gpu, all);
     let links = if linked.is_empty() {
         String::new()
     } else {

@@ -8,8 +8,8 @@ use gpushim_cdi::bundle::{Document, view};
 use oci_spec::runtime::{PosixRlimitBuilder, PosixRlimitType};
 use serde_json::value::RawValue;
 
-use crate::allocation::pod;
 use crate::container::Container;
+use crate::container::pod;
 use crate::hook::{DRIVER_KEY, Hook, toolkit};
 use crate::plan::{DriverMount, Plan};
 use crate::record::Records;

@@ -11,9 +11,11 @@ pub mod node;
 pub mod plan;
 pub mod record;
 pub mod request;
+pub mod rootfs;
 pub mod specs;
 pub mod state;
 pub mod subprocess;
+pub mod sys;
 
 use anyhow::Result;
 use gpushim_config::Config;
@@ -37,7 +39,7 @@ pub fn resolve(container: &Container, config: &Config) -> Result<Option<Plan>> {
     if !request.asks(container, config) && !container.calls_toolkit_hook() {
         return Ok(None);
     }
-    let specs = SpecDevices::load(&request.cdi, config)?;
+    let specs = SpecDevices::load(&request, config)?;
     let inventory = Inventory::current(&request, &specs, container, config)?;
     let allocation = Allocation::of(container, pod.as_ref(), &inventory)?;
     let inputs = Inputs {

@@ -1,5 +1,5 @@
-//! What we added to each container, kept for `inspect` and `exec`: engines build an exec's process from their own
-//! copy of the configuration, which has none of it.
+//! What we added to each container, kept for `inspect` and `exec`: engines build an exec's process
+//! from their own copy of the configuration, which has none of it.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -12,10 +12,10 @@ use gpushim_cdi::files::{self, Access};
 use serde::{Deserialize, Serialize};
 
 use crate::container::Container;
-use crate::node::names_in;
 use crate::plan::visibility::Visibility;
 use crate::plan::{Decision, Plan};
 use crate::state;
+use crate::sys::names_in;
 
 const FORMAT: u32 = 1;
 
@@ -130,9 +130,14 @@ impl Records {
     }
 
     /// Removes the records of creates that failed too early for the poststop hook.
-    pub fn sweep(&self) {
+    pub fn sweep(&self, stopped_id: &str) {
+        // Each stop looks at those that follow its own, or stopping all would read each many times.
+        const LOOKS: usize = 16;
         files::sweep_at(&self.dir());
-        for name in names_in(self.dir()).iter().filter(|name| name.starts_with(&self.scope)) {
+        let (mut names, own) = (names_in(self.dir()), self.key(stopped_id));
+        names.retain(|name| name.starts_with(&self.scope));
+        let (before, after) = names.split_at(names.partition_point(|name| *name < own));
+        for name in after.iter().chain(before).take(LOOKS) {
             let path = self.dir().join(name);
             if let Ok(Some(record)) = read(&path)
                 && record.config.try_exists().is_ok_and(|exists| !exists)

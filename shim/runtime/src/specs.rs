@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use gpushim_cdi::{ContainerEdits, DeviceNode, QualifiedName, Registry};
+use gpushim_cdi::{ContainerEdits, DeviceNode, QualifiedName, Registry, SpecFile};
 use gpushim_config::{Config, Gpus};
 
 use crate::hook;
 use crate::node::gpu::Vendor;
 use crate::node::nvidia::Nodes;
-use crate::request::Asked;
+use crate::request::{Asked, Request};
 
 /// The kinds that `gpushimctl generate` gives its specs.
 pub const GPU_KIND: &str = "gpushim.io/gpu";
@@ -35,23 +35,32 @@ pub struct SpecDevice {
 }
 
 impl SpecDevices {
-    pub fn load(names: &[QualifiedName], config: &Config) -> Result<Self> {
+    pub fn load(request: &Request, config: &Config) -> Result<Self> {
+        let names = &request.cdi;
         let registry = Registry::load_for(&config.cdi_dirs, names);
         let problems = registry.problems().iter().map(ToString::to_string).collect();
         let mut devices = Self { problems, ..Self::default() };
         let mut from_files = Vec::new();
         for name in names {
-            let vendor = Vendor::ALL.into_iter().find(|vendor| vendor.kind() == name.kind);
-            let discoverable = vendor.is_some() || name.kind == GPU_KIND;
-            match name.device.parse() {
-                Ok(value) if discoverable && !has_foreign_definition(&registry, name) => {
-                    devices.vendor = vendor.or_else(|| Some(Vendor::of_node()));
-                    devices.discovered.push(Asked { value, origin: name.to_string() });
-                }
-                _ => from_files.push(name.clone()),
-            }
+            let vendor = Vendor::of_kind(&name.kind)
+                .or_else(|| (name.kind == GPU_KIND).then(Vendor::of_node));
+            let is_foreign = |file: Result<&SpecFile>| !file.is_ok_and(is_generated);
+            // A spec that we generated is a snapshot of discovery, and discovery is never stale.
+            let discovered = vendor.filter(|_| !registry.file_for(name).is_some_and(is_foreign));
+            let Some((vendor, Ok(value))) = discovered.map(|vendor| (vendor, name.device.parse()))
+            else {
+                from_files.push(name.clone());
+                continue;
+            };
+            let first = request.vendor.or(devices.vendor).unwrap_or(vendor);
+            ensure!(
+                first == vendor,
+                "{name}: a container gets one vendor's GPUs, and this one has {first}'s; ask for one kind"
+            );
+            devices.vendor = Some(vendor);
+            devices.discovered.push(Asked { value, origin: name.to_string() });
         }
-        if from_files.iter().any(|name| name.vendor().ends_with("nvidia.com")) {
+        if from_files.iter().any(|name| Vendor::behind(name) == Some(Vendor::Nvidia)) {
             // Mends the nodes that the specs are about to be held against.
             let _ = Nodes::new(config).control();
         }
@@ -74,11 +83,15 @@ impl SpecDevices {
     }
 }
 
-/// A spec that we generated is a snapshot of discovery, and discovery itself is never stale.
-fn has_foreign_definition(registry: &Registry, name: &QualifiedName) -> bool {
-    registry.file_for(name).is_some_and(|file| {
-        !file.is_ok_and(|file| file.spec.container_edits.hooks.iter().any(hook::is_ours))
-    })
+/// The name that `gpushimctl generate` gives the spec of a kind.
+pub fn generated_name(kind: &str) -> String {
+    format!("gpushim-{}.json", kind.replace('/', "-"))
+}
+
+/// An AMD spec has no hook, and so is known by its name alone.
+pub fn is_generated(file: &SpecFile) -> bool {
+    file.path.ends_with(generated_name(&file.spec.kind))
+        || file.spec.container_edits.hooks.iter().any(hook::is_ours)
 }
 
 /// Gives `edits` the host's live numbers. Fails where the spec does not fit the host.
@@ -86,7 +99,7 @@ pub fn complete(name: &QualifiedName, edits: &mut ContainerEdits) -> Result<()> 
     edits.device_nodes.iter_mut().try_for_each(|node| node.read_live().map(drop))?;
     // CDI lets a spec describe a node that the host lacks. A GPU driver's spec is a snapshot of the
     // host, so there a missing path means that it is stale, and its numbers may be anyone's now.
-    if ["nvidia.com", "amd.com"].iter().any(|vendor| name.vendor().ends_with(vendor)) {
+    if Vendor::behind(name).is_some() {
         let nodes = edits.device_nodes.iter().map(DeviceNode::on_host);
         let sources = edits.mounts.iter().map(|mount| mount.host_path.as_path());
         for path in nodes.chain(sources).filter(|path| path.is_absolute()) {

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use fnv::FnvHasher;
 use nix::unistd::{AccessFlags, access, geteuid};
 
-use crate::node::in_user_namespace;
+use crate::sys::in_user_namespace;
 
 /// The node's own state. Anyone may read the inventory in it.
 pub const NODE_DIR: &str = "/run/gpushim";
@@ -54,13 +54,17 @@ fn outer_uid() -> String {
 
 /// Makes `path` with exactly `mode`, and any missing folders above it as readable to all.
 pub fn create_dir(path: &Path, mode: u32) -> Result<()> {
-    match (DirBuilder::new().mode(mode).create(path), path.parent()) {
-        (Err(error), _) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound && !parent.exists() => {
+    let make = || DirBuilder::new().mode(mode).create(path);
+    let made = match (make(), path.parent()) {
+        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => {
             create_dir(parent, 0o755)?;
-            create_dir(path, mode)
+            make()
         }
-        (made, _) => made
+        (made, _) => made,
+    };
+    match made {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        made => made
             .and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(mode)))
             .with_context(|| format!("cannot make {}", path.display())),
     }

@@ -7,9 +7,11 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+
+const PIPE_BYTES: usize = 64 << 10;
 
 /// Where this program is installed, also when an upgrade has just replaced it there.
 pub fn own_path() -> std::io::Result<PathBuf> {
@@ -21,9 +23,10 @@ pub fn own_path() -> std::io::Result<PathBuf> {
         .unwrap_or(path))
 }
 
-/// Runs `command` with `input`, which must fit in a pipe, and kills it after `patience`.
+/// Runs `command` with `input`, and kills it after `patience`.
 pub fn run(command: &mut Command, input: &[u8], patience: Duration) -> Result<Output> {
     let program = command.get_program().display().to_string();
+    ensure!(input.len() <= PIPE_BYTES, "the input for {program} is over the limit of 64 KiB");
     // Filled before the child exists, so that one which exits unread cannot raise SIGPIPE here.
     let (stdin, mut writer) = std::io::pipe()?;
     writer.write_all(input)?;

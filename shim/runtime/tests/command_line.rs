@@ -1,7 +1,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use gpushim::command::line::{CommandLine, Verb};
+use gpushim::command::line::{CommandLine, Target, Verb};
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
@@ -10,7 +10,11 @@ fn args(line: &str) -> Vec<OsString> {
 }
 
 fn create<'a>(id: &'a str, bundle: &'a str) -> Verb<'a> {
-    Verb::Create { id, bundle: Path::new(bundle), config: Path::new(bundle).join("config.json") }
+    Verb::Create(Target {
+        id,
+        bundle: Path::new(bundle),
+        file: Path::new(bundle).join("config.json"),
+    })
 }
 
 #[test]
@@ -28,7 +32,7 @@ fn the_verb_the_bundle_and_the_id_are_found() {
         ("--new-switch create --newer ID", create("ID", ".")),
         (
             "run -f other.json ID",
-            Verb::Create { id: "ID", bundle: Path::new("."), config: "other.json".into() },
+            Verb::Create(Target { id: "ID", bundle: Path::new("."), file: "other.json".into() }),
         ),
         ("exec --process P --detach ID", exec("ID")),
         ("exec -t -p=P ID", exec("ID")),
@@ -68,7 +72,7 @@ proptest! {
     #[test]
     fn an_id_is_always_one_of_the_arguments(line in "((-{0,2}[bdp=é]{0,3}|create|exec|--process) ){0,7}") {
         let args = args(&line);
-        if let Verb::Create { id, .. } | Verb::Exec { id, .. } = CommandLine::parse(&args).verb {
+        if let Verb::Create(Target { id, .. }) | Verb::Exec { id, .. } = CommandLine::parse(&args).verb {
             prop_assert!(args[2..].iter().any(|arg| arg == id));
         }
     }

@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use gpushim::hook::loader_cache::{Entry, LoaderCache};
+use gpushim::rootfs::loader_cache::{Entry, LoaderCache};
 use proptest::prelude::*;
 
 /// The lines of `ldconfig -p` that name a library.

@@ -36,6 +36,7 @@ fn node(minors: &[u32]) -> Inventory {
             links: vec![address(index ^ 1)],
             links_to_switch: 0,
             domain: None,
+            drm: Vec::new(),
             mig: None,
         },
         caps: Vec::new(),
@@ -56,7 +57,8 @@ fn node(minors: &[u32]) -> Inventory {
 }
 
 fn planned(inventory: &Inventory, caller_env: &[String], env: &[String]) -> Result<Plan> {
-    let mut container = Container { caller_env: Env(caller_env.into()), ..Container::default() };
+    let mut container = Container::default();
+    container.caller_env = Env(caller_env.into());
     container.bundle.process.env = Env(env.into());
     let (config, specs) = (&Config::default(), &SpecDevices::default());
     let request = &Request::read(&container, config)?.context("no request")?;
@@ -113,6 +115,19 @@ fn the_fabric_beside_the_gpus_wins_whatever_its_link_layer() {
         (rdma_device(0, 1, LinkLayer::InfiniBand), rdma_device(1, 0, LinkLayer::Ethernet));
     assert_eq!(pair(&[on_switch(0, 0)], &[&storage, &compute])[&address(0)].0.name, "1");
     assert_eq!(pair(&[on_switch(0, 3)], &[&storage, &compute])[&address(0)].0.name, "0");
+}
+
+#[test]
+fn a_virtual_function_loses_to_its_card_and_not_to_a_distant_one() {
+    let device = |name, switch, is_virtual| RdmaDevice {
+        is_virtual,
+        ..rdma_device(name, switch, LinkLayer::Ethernet)
+    };
+    let (function, card, distant) = (device(0, 0, true), device(1, 0, false), device(2, 3, false));
+    let chosen =
+        |devices: &[&RdmaDevice]| pair(&[on_switch(0, 0)], devices)[&address(0)].0.name.clone();
+    assert_eq!(chosen(&[&function, &card, &distant]), "1");
+    assert_eq!(chosen(&[&function, &distant]), "0");
 }
 
 proptest! {

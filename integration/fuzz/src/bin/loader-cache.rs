@@ -1,6 +1,6 @@
 #![no_main]
 
-use gpushim::hook::loader_cache::{Entry, LoaderCache};
+use gpushim::rootfs::loader_cache::{Entry, LoaderCache};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(mut cache) = LoaderCache::parse(bytes) {

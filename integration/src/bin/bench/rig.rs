@@ -131,6 +131,14 @@ impl Rig {
     }
 }
 
+/// `command`, with another program.
+pub fn with_program(program: &str, command: &Command) -> Command {
+    let mut other = Command::new(program);
+    other.args(command.get_args()).stdin(std::process::Stdio::null());
+    other.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    other
+}
+
 /// The peak resident memory of `command` in MB, by GNU time where that is installed.
 pub fn peak(command: &Command) -> Result<Option<f64>> {
     let Some(time) = on_path("time") else { return Ok(None) };

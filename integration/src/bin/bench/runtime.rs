@@ -8,17 +8,19 @@ use gpushim_integration::bundle::Bundle;
 use gpushim_integration::image::compile;
 use gpushim_integration::kubernetes::RECORD;
 use gpushim_integration::machines::Model;
-use gpushim_integration::shell::{SCRATCH, command, on_path, write};
+use gpushim_integration::shell::{SCRATCH, on_path, write};
 use serde_json::json;
 
 use crate::measure::{Table, Who, time};
-use crate::rig::{ALL_GPUS, Rig, peak};
+use crate::rig::{ALL_GPUS, Rig, peak, with_program};
 
 pub const WITHOUT_PEER: &[Who] = &[Who::Bare, Who::Gpushim];
 
 pub fn run(rig: &Rig, table: &Table) -> Result<()> {
     let everyone = &rig.everyone;
-    let state = |who: Who| rig.command(who, "runc", &["state", &rig.running[who as usize].id]);
+    // Of one container for all, as runc takes longer over the state of one with devices.
+    let state =
+        |who: Who| rig.command(who, "runc", &["state", &rig.running[Who::Bare as usize].id]);
     table.row("Pass-through call (`state`)", 500, everyone, |who| time(&mut state(who)?))?;
     let floor = format!(
         "int execv(); int main(int count, char **args) {{ return execv({:?}, args); }}",
@@ -31,7 +33,7 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
         WITHOUT_PEER,
         |who| match who {
             Who::Bare => time(&mut state(who)?),
-            _ => time(command("/usr/local/bin/floor").args(state(Who::Bare)?.get_args())),
+            _ => time(&mut with_program("/usr/local/bin/floor", &state(Who::Bare)?)),
         },
     )?;
     table.row("`exec` in an 8-GPU container", 100, everyone, |who| {

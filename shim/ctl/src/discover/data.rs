@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use gpushim::node::nvidia::Content;
-use gpushim::node::{attribute, names_in};
+use gpushim::sys::{attribute, names_in};
 use serde_json::Value;
 
 use super::files::DriverRoot;
@@ -52,13 +52,17 @@ pub fn find(root: &DriverRoot, version: &str) -> Vec<(PathBuf, Content)> {
             format!("/usr/lib/{ARCH}-linux-gnu/nvidia/xorg"),
         ];
         for from in others.map(PathBuf::from).iter().chain([&to]) {
-            add(from, &to, &|name| names.contains(&name));
+            // Also at the host's own path, which the driver's X configuration may name.
+            [&to, from].iter().for_each(|to| add(from, to, &|name| names.contains(&name)));
         }
     }
     let firmware = Path::new("nvidia").join(version);
     let custom =
         attribute("/sys/module/firmware_class/parameters/path").filter(|dir| !dir.is_empty());
-    for dir in custom.as_deref().into_iter().chain(["/lib/firmware/updates", "/lib/firmware"]) {
+    let release = attribute("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let usual = ["/lib/firmware/updates", "/lib/firmware"]
+        .map(|dir| [format!("{dir}/{release}"), dir.into()]);
+    for dir in custom.iter().chain(usual.as_flattened()) {
         let to = Path::new("/lib/firmware").join(&firmware);
         add(&Path::new(dir).join(&firmware), &to, &|name| name.starts_with("gsp"));
     }

@@ -12,10 +12,10 @@ use elf::ElfStream;
 use elf::abi::{DT_SONAME, SHT_DYNAMIC};
 use elf::endian::AnyEndian;
 use elf::file::Class;
-use gpushim::hook::image::{Root, path_of};
-use gpushim::hook::loader_cache::{self, LoaderCache};
-use gpushim::node::names_in;
 use gpushim::node::nvidia::{DriverFiles, Library};
+use gpushim::rootfs::loader_cache::{self, LoaderCache};
+use gpushim::rootfs::{Root, path_of};
+use gpushim::sys::names_in;
 
 const PROGRAMS: [&str; 8] = [
     "nvidia-smi",

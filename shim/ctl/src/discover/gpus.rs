@@ -1,33 +1,41 @@
 //! The GPUs and their links, from NVML.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use gpushim::node::gpu::{GpuFacts, Mig};
+use gpushim::node::nvidia::Discovery;
 use gpushim::node::nvidia::extras::capability_minor;
+use gpushim::sys::names_in;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
-use nvml_wrapper_sys::bindings::{
-    NVML_NVLINK_MAX_LINKS, nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH as SWITCH,
-};
+use nvml_wrapper_sys::bindings::nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH as SWITCH;
 
-pub fn read(nvml: &Nvml) -> Result<Vec<GpuFacts>> {
-    let mut gpus = Vec::new();
+/// Current drivers allow more links than the bindings know of.
+const MAX_LINKS: u32 = 36;
+
+/// The part of a discovery that is about GPUs.
+pub fn read(nvml: &Nvml) -> Result<Discovery> {
+    let mut found = Discovery::default();
     for index in 0..nvml.device_count().context("NVML cannot count the GPUs")? {
         let device = match nvml.device_by_index(index) {
             Err(NvmlError::NoPermission) => continue,
             device => device.map_err(Into::into),
         };
-        // Leaving a failed GPU out would shift the indices of the rest.
-        gpus.extend(device.and_then(|device| describe(&device)).with_context(|| {
-            format!("NVML cannot read GPU {index} (reset it, or drain it with nvidia-smi)")
-        })?);
+        if let Err(error) = device.and_then(|device| add(&mut found, &device)) {
+            found.failure = Some(format!(
+                "NVML cannot read GPU {index} ({error:#}); reset it, or drain it with nvidia-smi"
+            ));
+        }
     }
-    gpus.sort_by_key(|gpu| gpu.pci);
-    (0..).zip(&mut gpus).for_each(|(order, gpu)| gpu.order = order);
-    Ok(gpus)
+    if let Some(failure) = found.failure.as_ref().filter(|_| found.gpus.is_empty()) {
+        bail!("{failure}");
+    }
+    found.gpus.sort_by_key(|gpu| gpu.pci);
+    (0..).zip(&mut found.gpus).for_each(|(order, gpu)| gpu.order = order);
+    Ok(found)
 }
 
-/// The GPU's MIG devices, or else itself.
-fn describe(device: &Device) -> Result<Vec<GpuFacts>> {
+/// Adds the GPU's MIG devices, or else itself.
+fn add(found: &mut Discovery, device: &Device) -> Result<()> {
     let pci = device.pci_info()?.bus_id.parse()?;
     let mut gpu = GpuFacts {
         uuid: device.uuid()?,
@@ -39,18 +47,20 @@ fn describe(device: &Device) -> Result<Vec<GpuFacts>> {
         links: Vec::new(),
         links_to_switch: 0,
         domain: None,
+        drm: names_in(format!("/sys/bus/pci/devices/{pci}/drm")),
         mig: None,
     };
     if device.mig_mode().is_ok_and(|mode| mode.current == 1) {
         let devices = mig_devices(device, &gpu)?;
-        return Ok(if devices.is_empty() { vec![gpu] } else { devices });
+        found.unsettled |= devices.is_empty();
+        found.gpus.extend(if devices.is_empty() { vec![gpu] } else { devices });
+        return Ok(());
     }
-    for number in 0..NVML_NVLINK_MAX_LINKS {
+    for number in 0..MAX_LINKS {
         let link = device.link_wrapper_for(number);
-        match link.is_active() {
-            Ok(true) => {}
-            Ok(false) | Err(NvmlError::NotSupported | NvmlError::InvalidArg) => continue,
-            Err(error) => return Err(error.into()),
+        // As for NCCL, a link that cannot be read is no link.
+        if !link.is_active().unwrap_or(false) {
+            continue;
         }
         if ends_at_switch(device, number).unwrap_or(false) {
             gpu.domain = Some(0);
@@ -59,7 +69,8 @@ fn describe(device: &Device) -> Result<Vec<GpuFacts>> {
             gpu.links.extend(remote.bus_id.parse::<gpushim_config::PciAddress>());
         }
     }
-    Ok(vec![gpu])
+    found.gpus.push(gpu);
+    Ok(())
 }
 
 fn mig_devices(device: &Device, parent: &GpuFacts) -> Result<Vec<GpuFacts>> {
@@ -76,9 +87,12 @@ fn mig_devices(device: &Device, parent: &GpuFacts) -> Result<Vec<GpuFacts>> {
                 .with_context(|| format!("the driver lacks the capability {path}"))
         };
         let caps = [cap("")?, cap(&format!("ci{compute_instance}/"))?];
+        let model = mig.name()?;
         devices.push(GpuFacts {
             uuid: mig.uuid()?,
-            model: mig.name()?,
+            // Only these profiles can draw.
+            drm: if model.contains("gfx") { parent.drm.clone() } else { Vec::new() },
+            model,
             mig: Some(Mig { gpu_uuid: parent.uuid.clone(), gpu_instance, compute_instance, caps }),
             ..parent.clone()
         });

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use gpushim::hook;
 use gpushim::node::gpu::{Driver, Vendor};
-use gpushim::node::nvidia::{self, Nodes, PROC, is_gpu_name, mps};
-use gpushim::node::{attribute, names_in};
-use gpushim::specs::complete;
+use gpushim::node::nvidia::{self, Nodes, is_gpu_name, mps};
+use gpushim::specs::{complete, is_generated};
+use gpushim::sys::{attribute, names_in};
 use gpushim_cdi::{QualifiedName, Registry, SpecFile};
 use gpushim_config::{Config, MpsDaemon};
 
@@ -21,7 +21,11 @@ pub fn driver(config: &Config) -> (Option<Driver>, Vec<Finding>) {
         Ok((gpus, Some(driver))) => {
             let finding =
                 format!("{}, with {} GPUs that this user can open", driver.version, gpus.len());
-            (Some(driver), vec![Finding::ok("driver", finding), Finding::ok("nodes", "all there")])
+            let fix = "nvidia-smi && sudo gpushimctl discover";
+            let failed = driver.failure.clone().map(|why| Finding::fault("driver", why, fix));
+            let mut findings = or_ok(failed, "driver", finding);
+            findings.push(Finding::ok("nodes", "all there"));
+            (Some(driver), findings)
         }
         Ok((_, None)) => {
             let unbound = names_in("/sys/bus/pci/devices")
@@ -59,7 +63,7 @@ fn is_unbound_gpu(address: &str) -> bool {
 fn missing_nodes(config: &Config) -> Option<Finding> {
     let nodes = Nodes::new(config);
     let count = || names_in(&nodes.dir).iter().filter(|name| is_gpu_name(name)).count();
-    let listed = names_in(format!("{PROC}/gpus")).len();
+    let listed = nvidia::slots().len();
     if count() < listed {
         // NVML makes them, as it would for the first container.
         let _ = Vendor::Nvidia.read(config);
@@ -94,10 +98,7 @@ pub fn specs(config: &Config, driver: Option<&Driver>) -> Vec<Finding> {
             }
             Ok(file) if seen.insert((&file.path, false)) => {
                 let (kind, path) = (&file.spec.kind, &file.path);
-                let ours = path
-                    .file_name()
-                    .is_some_and(|name| name.as_encoded_bytes().starts_with(b"gpushim-"))
-                    && kind.ends_with("/gpu");
+                let ours = is_generated(file) && kind.ends_with("/gpu");
                 let again = || {
                     format!(
                         "sudo gpushimctl generate --kind {kind} --output {}",

@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use gpushim::hook::image::Root;
 use gpushim::node::gpu::Vendor;
 use gpushim::node::rdma::Fabric;
+use gpushim::rootfs::Root;
 use gpushim_config::Config;
 use serde::Serialize;
 

@@ -4,21 +4,21 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use gpushim::hook::image::Root;
 use gpushim::node::network::interfaces;
 use gpushim::node::nvidia::PROC;
 use gpushim::node::pci::Closeness;
 use gpushim::node::rdma::{Fabric, LinkLayer, RdmaDevice};
-use gpushim::node::{attribute, memlock_ceiling};
 use gpushim::plan::pairing::pair;
 use gpushim::plan::usable_rdma;
 use gpushim::resolve;
+use gpushim::rootfs::Root;
+use gpushim::sys::{attribute, memlock_ceiling};
 use gpushim_config::{Config, PciAddress, words};
 use nix::sys::resource::RLIM_INFINITY;
 
 use super::{Finding, or_ok, quoted};
+use crate::caller::is_root;
 use crate::explain::typical_container;
-use crate::install::is_root;
 
 pub fn examine(
     fabric: &Fabric,

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use gpushim::command::Runtime;
 use gpushim::command::line::CommandLine;
-use gpushim::node::attribute;
 use gpushim::subprocess;
+use gpushim::sys::attribute;
 use gpushim_config::Config;
 
 use super::{Finding, quoted};
-use crate::install::{Engine, Receipt, is_root, on_path};
+use crate::caller::{is_root, on_path};
+use crate::install::{Engine, Receipt};
 
 /// The first two numbers in `text`.
 fn version_in(text: &str) -> Option<(u32, u32)> {
@@ -37,8 +38,8 @@ pub fn kernel() -> Finding {
     if version_in(&release) >= Some((5, 14)) {
         return Finding::ok("kernel", release);
     }
-    let fix = package_command("linux-generic-hwe-20.04")
-        + "  # or your distribution's newer kernel, and reboot";
+    let package = if on_path("dnf").is_some() { "kernel" } else { "linux-generic-hwe-20.04" };
+    let fix = package_command(package) + "  # or your distribution's newer kernel, and reboot";
     Finding::fault("kernel", format!("{release} is older than 5.14"), fix)
 }
 
@@ -75,16 +76,17 @@ pub fn podman() -> Option<Finding> {
 }
 
 pub fn engines() -> Vec<Finding> {
-    let receipts = match Receipt::all() {
-        Ok(receipts) => receipts,
-        Err(error) => {
-            return vec![Finding::fault(
-                "engines",
-                format!("{error:#}"),
-                "sudo gpushimctl install",
-            )];
-        }
-    };
+    let receipts =
+        match Receipt::all().and_then(|all| all.into_iter().collect::<Result<Vec<_>, _>>()) {
+            Ok(receipts) => receipts,
+            Err(error) => {
+                return vec![Finding::fault(
+                    "engines",
+                    format!("{error:#}"),
+                    "sudo gpushimctl install",
+                )];
+            }
+        };
     let sudo = if is_root() { "sudo " } else { "" };
     let mut findings = Vec::new();
     for receipt in &receipts {

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use gpushim::allocation::job::names_no_gpu;
-use gpushim::allocation::numbering::Numbering;
+use gpushim::allocation::numbering::{Numbering, in_library_order};
+use gpushim::command::one_line;
 use gpushim::node::gpu::{Gpu, Vendor};
 use gpushim::node::rdma::Fabric;
 use gpushim::plan::Decision;
@@ -74,9 +75,8 @@ struct Condition {
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     ensure!((0.01..=3600.0).contains(&args.interval), "--interval must be from 0.01 to 3600");
-    let vendor = Vendor::of_node();
-    let (gpus, _) = vendor.read(config)?;
     let fabric = Fabric::read(None, config)?;
+    let (vendor, gpus) = gpus_of(&Process::find(&args.containers[0])?.0, config);
     let inspect = |name: &String| inspect(name, vendor, &gpus, &fabric);
     let containers = args.containers.iter().map(inspect).collect::<Result<Vec<_>>>()?;
     let conditions =
@@ -92,16 +92,25 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     Ok(())
 }
 
+/// The node's GPUs of the vendor that the process has. RDMA is worth showing without them.
+fn gpus_of(process: &Process, config: &Config) -> (Vendor, Vec<Gpu>) {
+    let has = |node: &str| process.root.find(node.as_ref()).is_ok();
+    let vendor =
+        if has("/dev/kfd") && !has("/dev/nvidiactl") { Vendor::Amd } else { Vendor::of_node() };
+    let found = vendor.read(config).inspect_err(|error| {
+        eprintln!("gpushimctl: {}", one_line(&format!("no GPU is shown: {error:#}")));
+    });
+    (vendor, found.unwrap_or_default().0)
+}
+
 fn inspect(name: &str, vendor: Vendor, gpus: &[Gpu], fabric: &Fabric) -> Result<Inspected> {
     let (process, record) = Process::find(name)?;
     let rdma_nodes = fabric.devices.iter().flat_map(|device| &device.node);
     let open = process.open_nodes(gpus.iter().flat_map(Gpu::compute_nodes).chain(rdma_nodes))?;
     let env = process.environment()?;
 
-    let mut opened: Vec<usize> = (0..gpus.len())
-        .filter(|gpu| gpus[*gpu].compute_nodes().all(|node| open.contains(node)))
-        .collect();
-    opened.sort_by_key(|gpu| gpus[*gpu].facts.order);
+    let opened =
+        in_library_order(gpus, |gpu| gpus[*gpu].compute_nodes().all(|node| open.contains(node)));
     let own = match env.get(vendor.visible_devices()) {
         None => opened.clone(),
         Some(list) if names_no_gpu(list) => Vec::new(),

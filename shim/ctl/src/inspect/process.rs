@@ -5,22 +5,22 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use gpushim::command::Runtime;
-use gpushim::hook::image::Root;
-use gpushim::node::{attribute, can_read, names_in};
 use gpushim::record::{Record, Records};
+use gpushim::rootfs::Root;
 use gpushim::subprocess;
+use gpushim::sys::{attribute, can_read, names_in};
 use gpushim_cdi::DeviceNode;
 use gpushim_cdi::bundle::Env;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::stat::{fstat, makedev};
 use nix::sys::statvfs::fstatvfs;
 
-use crate::install::on_path;
+use crate::caller::on_path;
 use crate::output;
 
 /// The `gpushimctl` command that runs `probe`.
@@ -78,7 +78,7 @@ impl Process {
         let mut present: Vec<DeviceNode> = nodes.filter(is_there).cloned().collect();
         // A Slurm task can have every node, and the right to one. Only a process in its cgroup can tell.
         if let Some(cgroup) = self.device_cgroup().filter(|_| !self.edited && !present.is_empty()) {
-            let mut command = Command::new(env::current_exe()?);
+            let mut command = Command::new(subprocess::own_path()?);
             command.arg(PROBE_COMMAND).arg(cgroup).args(present.iter().map(DeviceNode::on_host));
             let output = subprocess::run(&mut command, &[], PATIENCE)?;
             if let Ok(open) = serde_json::from_slice::<Vec<PathBuf>>(&output.stdout) {

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use gpushim::node::{attribute, names_in};
+use gpushim::sys::{attribute, names_in};
 use serde::Serialize;
 
 use super::Inspected;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use gpushim::node::names_in;
+use gpushim::sys::names_in;
 use gpushim_config::Glob;
 use serde_json::{Value, json};
 
@@ -31,17 +31,29 @@ pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
     }
     let own = Format::Toml.parse(&setup.text()?)?;
     let mut settings = Vec::new();
+    let main = read(MAIN_FILE.as_ref()).unwrap_or_default();
+    let is_imported = import_patterns(&main, MAIN_FILE.as_ref()).any(|pattern| {
+        Glob::new(&pattern.to_string_lossy()).matches(&setup.config.to_string_lossy())
+    });
+    let is_imported = is_imported && setup.config != Path::new(MAIN_FILE);
+    let importers_version = main["version"].as_u64().filter(|_| is_imported);
     let version = match own["version"].as_u64() {
         Some(version @ 2..) => version,
         // containerd 1 and 2 both read version 2.
         None if own == json!({}) => {
-            settings.push((Key::new(&["version"]), 2.into()));
-            2
+            let version = importers_version.unwrap_or(2);
+            settings.push((Key::new(&["version"]), version.into()));
+            version
         }
         _ => bail!(
             "it is not of version 2 or 3; replace it with the output of `containerd config dump`"
         ),
     };
+    // containerd 2 drops the runtimes of a version 2 file where another has version 3's.
+    ensure!(
+        importers_version.is_none_or(|other| cri_key(other) == cri_key(version)),
+        "{MAIN_FILE} imports it, and is of another version; give both the same"
+    );
     let mut disabled =
         own["disabled_plugins"].as_array().into_iter().flatten().filter_map(Value::as_str);
     ensure!(
@@ -54,11 +66,6 @@ pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
     let has_section = |document: &Value| {
         version == 2 && !document["plugins"]["io.containerd.grpc.v1.cri"].is_null()
     };
-    let main = read(MAIN_FILE.as_ref()).unwrap_or_default();
-    let is_imported = import_patterns(&main, MAIN_FILE.as_ref()).any(|pattern| {
-        Glob::new(&pattern.to_string_lossy()).matches(&setup.config.to_string_lossy())
-    });
-    let is_imported = is_imported && setup.config != Path::new(MAIN_FILE);
     ensure!(
         !(is_imported && has_section(&main) && !has_section(&own)),
         "{MAIN_FILE} imports it, and would lose its own CRI settings to it; install there instead"
@@ -99,12 +106,15 @@ fn runtime_entry(setup: &Setup, cri: &Key, documents: &[Value]) -> Value {
     let (runtimes, ours) = (cri.join(&["runtimes"]), cri.join(&["runtimes", setup.name]));
     let last = |key: Key| key.last_in(documents);
     let default = last(cri.join(&["default_runtime_name"])).and_then(Value::as_str);
-    let models =
-        default.into_iter().chain(["runc"]).filter_map(|name| last(runtimes.join(&[name])));
+    // containerd 2 merges the files key by key.
+    let merged = |name: &str| {
+        let entries = documents.iter().map(|document| runtimes.join(&[name]).get(document));
+        entries.filter(|entry| entry.is_object()).cloned().reduce(merge)
+    };
+    let mut models = default.into_iter().chain(["runc"]).filter_map(merged);
     let model = models
-        .into_iter()
         .find(|runtime| runtime["runtime_type"].as_str().is_none_or(|shim| shim == RUNC_SHIM));
-    let mut runtime = model.filter(|model| model.is_object()).cloned().unwrap_or(json!({}));
+    let mut runtime = model.unwrap_or(json!({}));
     if !runtime["options"].is_object() {
         runtime["options"] = json!({});
     }
@@ -127,6 +137,18 @@ fn runtime_entry(setup: &Setup, cri: &Key, documents: &[Value]) -> Value {
             earlier.filter_map(Value::as_str).filter(is_harmless).chain([added]).collect();
     }
     runtime
+}
+
+fn merge(mut earlier: Value, later: Value) -> Value {
+    match later {
+        Value::Object(fields) if earlier.is_object() => {
+            for (name, value) in fields {
+                earlier[&name] = merge(earlier[&name].take(), value);
+            }
+            earlier
+        }
+        later => later,
+    }
 }
 
 fn import_patterns(config: &Value, path: &Path) -> impl Iterator<Item = PathBuf> {

@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use gpushim::node::names_in;
+use gpushim::sys::names_in;
 use serde_json::{Value, json};
 
 use super::Setup;

@@ -16,9 +16,8 @@ mod slurm;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use gpushim::node::in_user_namespace;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -26,6 +25,7 @@ use self::change::{Change, Files, State};
 pub use self::receipt::Receipt;
 use self::registration::Registration;
 use self::settings::{Format, Key, Setting};
+use crate::caller::{is_root, on_path};
 use crate::output;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Deserialize, Serialize)]
@@ -150,6 +150,17 @@ impl Engine {
         }
     }
 
+    /// Why one of the options that were given means nothing to it, if so.
+    fn lacks_option(self, name: &str, default: bool) -> Option<&'static str> {
+        match self {
+            Self::Enroot | Self::Slurm if name != "gpushim" => {
+                Some("--name means nothing to enroot or Slurm")
+            }
+            Self::K3s if default => Some("k3s takes only the runtimes that it knows as --default"),
+            _ => None,
+        }
+    }
+
     fn reload(self) -> Option<&'static str> {
         match self {
             // A reload adds runtimes, and leaves a default that has been removed in place.
@@ -171,7 +182,7 @@ pub fn install(args: &Args) -> Result<()> {
         !name.is_empty() && name.chars().all(is_plain),
         "--name {name:?}: use letters, digits, - and _"
     );
-    let program = env::current_exe()?.with_file_name("gpushim");
+    let program = gpushim::subprocess::own_path()?.with_file_name("gpushim");
     ensure!(program.exists(), "{} is missing; keep it beside gpushimctl", program.display());
     let program = program.to_str().context("gpushim's path is not UTF-8")?;
     let engines = common.engine.map_or_else(Engine::found, |engine| vec![engine]);
@@ -185,23 +196,30 @@ pub fn install(args: &Args) -> Result<()> {
         let mut files = Files::default();
         let earlier = Receipt::find(engine, &config)?;
         earlier.iter().try_for_each(|earlier| earlier.undo(&mut files))?;
-        let setup = Setup { config: &config, program, name, default: *default, files: &files };
+        let is_unfit = engine.lacks_option(name, *default);
+        if let Some(why) = is_unfit.filter(|_| common.engine.is_some()) {
+            bail!("{why}; leave that out");
+        }
+        let default = *default && is_unfit.is_none();
+        let setup = Setup { config: &config, program, name, default, files: &files };
         let (changes, mut notes) = engine
             .plan(&setup)
             .with_context(|| format!("{} is left as it is", config.display()))?;
-        let (receipt, files) = Receipt::new(engine, &setup, changes)?;
-        let replaced = earlier.filter(|earlier| earlier.options != receipt.options);
+        let (receipt, files) = Receipt::new(engine, &setup, changes, earlier.as_ref())?;
+        notes.extend(is_unfit.map(|why| format!("Left out here: {why}.")));
+        let replaced = earlier.as_ref().filter(|earlier| earlier.options != receipt.options);
         notes.extend(
             replaced.map(|earlier| format!("This replaces the install with {}.", earlier.options)),
         );
-        planned.push((receipt, files, notes));
+        planned.push((receipt, earlier, files, notes));
     }
     let mut outcomes = Vec::new();
-    for (receipt, files, notes) in planned {
+    for (receipt, earlier, files, notes) in planned {
         outcomes.push(outcome(receipt.engine, &files, notes)?);
         if !common.dry_run {
             receipt.save()?;
-            files.write()?;
+            // The files may still hold the earlier install, which only its own receipt can undo.
+            files.write().inspect_err(|_| drop(earlier.as_ref().map(Receipt::save)))?;
         }
     }
     report(&outcomes, common)
@@ -212,6 +230,13 @@ pub fn uninstall(args: &Common) -> Result<()> {
     let mut outcomes = Vec::new();
     let mut first_error = None;
     for receipt in Receipt::all()? {
+        let receipt = match receipt {
+            Ok(receipt) => receipt,
+            Err(error) => {
+                first_error.get_or_insert(error);
+                continue;
+            }
+        };
         if args.engine.is_some_and(|engine| engine != receipt.engine)
             || config.as_ref().is_some_and(|config| *config != receipt.config)
         {
@@ -301,19 +326,9 @@ impl Setup<'_> {
     }
 }
 
-pub fn is_root() -> bool {
-    nix::unistd::geteuid().is_root() && !in_user_namespace()
-}
-
 fn user_dir(variable: &str, below_home: &str) -> Result<PathBuf> {
     let named = env::var_os(variable).map(PathBuf::from).filter(|dir| dir.is_absolute());
     named.or_else(|| Some(env::home_dir()?.join(below_home))).context("HOME is not set")
-}
-
-pub fn on_path(program: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let dirs = env::split_paths(&path).chain(["/usr/local/sbin", "/usr/sbin"].map(PathBuf::from));
-    dirs.map(|dir| dir.join(program)).find(|path| path.is_file())
 }
 
 /// `program`, for a line that a shell will read.

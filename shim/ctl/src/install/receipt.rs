@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gpushim::node::names_in;
 use gpushim::state::name_for;
+use gpushim::sys::names_in;
 use serde::{Deserialize, Serialize};
 
 use super::change::{self, Change, Files, State};
@@ -44,16 +44,20 @@ fn dir() -> Result<PathBuf> {
     Ok(state.join("gpushim"))
 }
 
+fn path_for(engine: Engine, config: &Path) -> Result<PathBuf> {
+    Ok(dir()?.join(format!("{}-{}.json", engine.name(), name_for(config.as_os_str().as_bytes()))))
+}
+
 impl Receipt {
     /// Makes `changes` in `files`.
     pub(super) fn new(
         engine: Engine,
         setup: &Setup,
         changes: Vec<Change>,
+        earlier: Option<&Self>,
     ) -> Result<(Self, Files)> {
         let (config, mut files) = (setup.config.to_owned(), setup.files.clone());
-        let mut made_dirs =
-            Self::find(engine, &config)?.map(|earlier| earlier.made_dirs).unwrap_or_default();
+        let mut made_dirs = earlier.map(|earlier| earlier.made_dirs.clone()).unwrap_or_default();
         let mut entries = Vec::new();
         for change in changes {
             let entry = Entry::new(change, &files)?;
@@ -81,31 +85,28 @@ impl Receipt {
         ))
     }
 
-    pub fn all() -> Result<Vec<Self>> {
+    pub fn all() -> Result<Vec<Result<Self>>> {
         let dir = dir()?;
-        let read = |path: &Path| {
+        let names = names_in(&dir).into_iter().filter(|name| name.ends_with(".json"));
+        Ok(names.map(|name| Self::read(&dir.join(name))).collect())
+    }
+
+    pub(super) fn find(engine: Engine, config: &Path) -> Result<Option<Self>> {
+        let path = path_for(engine, config)?;
+        path.exists().then(|| Self::read(&path)).transpose()
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let read = || {
             let receipt: Self = serde_json::from_slice(&fs::read(path)?)?;
             ensure!(receipt.format == FORMAT, "it is from a newer gpushim");
             Ok(receipt)
         };
-        let paths = names_in(&dir)
-            .into_iter()
-            .filter(|name| name.ends_with(".json"))
-            .map(|name| dir.join(name));
-        paths
-            .map(|path| read(&path).with_context(|| format!("cannot read {}", path.display())))
-            .collect()
-    }
-
-    pub(super) fn find(engine: Engine, config: &Path) -> Result<Option<Self>> {
-        Ok(Self::all()?
-            .into_iter()
-            .find(|receipt| receipt.engine == engine && receipt.config == config))
+        read().with_context(|| format!("cannot read {}", path.display()))
     }
 
     fn path(&self) -> Result<PathBuf> {
-        let config = name_for(self.config.as_os_str().as_bytes());
-        Ok(dir()?.join(format!("{}-{config}.json", self.engine.name())))
+        path_for(self.engine, &self.config)
     }
 
     /// Private, as an engine's file can hold a registry's password.

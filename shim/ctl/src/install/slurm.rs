@@ -6,7 +6,7 @@ use anyhow::Result;
 use super::change::Change;
 use super::{Setup, block, shell_word};
 
-/// The job's name, the user, the job, the step and the task.
+/// The node, the user, the job, the step and the task.
 const ID: &str = "%n.%u.%j.%s.%t";
 const COMMANDS: [&str; 6] =
     ["runtimecreate", "runtimestart", "runtimerun", "runtimequery", "runtimekill", "runtimedelete"];

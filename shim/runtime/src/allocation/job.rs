@@ -1,14 +1,17 @@
 //! A Slurm or Flux job, which names its GPUs in `CUDA_VISIBLE_DEVICES` or `ROCR_VISIBLE_DEVICES`.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use gpushim_cdi::bundle::Env;
 use gpushim_config::words;
 
 use super::numbering::{Numbering, in_library_order};
-use super::pod;
 use crate::container::Container;
+use crate::container::pod;
+use crate::node::Inventory;
 use crate::node::gpu::Vendor;
-use crate::node::{Inventory, attribute};
+use crate::sys::attribute;
 
 /// The second is where slurmd keeps a configuration that it fetches.
 const SLURM_FILES: [&str; 2] = ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"];
@@ -41,12 +44,11 @@ impl<'a> Job<'a> {
         let schedules_gpus = || {
             // Not the bundle's value: an image must not choose a file for root to read.
             let files = container.caller_env.get("SLURM_CONF").into_iter().chain(SLURM_FILES);
-            let text =
-                files.into_iter().find_map(attribute).unwrap_or_default().to_ascii_lowercase();
-            let settings = text
-                .lines()
-                .filter_map(|line| line.split('#').next()?.trim().strip_prefix("grestypes"));
-            settings.flat_map(|list| list.split(['=', ',', ' '])).any(|kind| kind == "gpu")
+            files
+                .into_iter()
+                .map(Path::new)
+                .find(|file| file.exists())
+                .is_some_and(|file| lists_gpus(file, 0))
         };
         self.env.get("SLURM_JOB_ID").is_some()
             && self.visible(Vendor::Nvidia).is_none()
@@ -80,7 +82,9 @@ impl<'a> Job<'a> {
         let parse = || {
             let mut gpus = Vec::new();
             for word in words::split(value)? {
-                let found = numbering.find(&word.parse()?)?;
+                let selector = word.parse()?;
+                inventory.check_countable(&selector)?;
+                let found = numbering.find(&selector)?;
                 ensure!(
                     !found.is_empty(),
                     "{word} is not one of the {} GPUs that it can open",
@@ -92,6 +96,23 @@ impl<'a> Job<'a> {
         };
         parse().with_context(|| format!("the job's {name}={value}"))
     }
+}
+
+/// Whether a `slurm.conf`, or a file that it includes, has GPUs among its `GresTypes`.
+fn lists_gpus(file: &Path, depth: u32) -> bool {
+    const MAX_DEPTH: u32 = 4;
+    attribute(file).unwrap_or_default().lines().any(|line| {
+        let setting = line.split('#').next().unwrap_or_default();
+        let words = setting.split(|c: char| c.is_whitespace() || "=,\"".contains(c));
+        let mut words = words.filter(|word| !word.is_empty());
+        match &*words.next().unwrap_or_default().to_ascii_lowercase() {
+            "grestypes" => words.any(|kind| kind.eq_ignore_ascii_case("gpu")),
+            "include" if depth < MAX_DEPTH => words
+                .next()
+                .is_some_and(|name| lists_gpus(&file.with_file_name("").join(name), depth + 1)),
+            _ => false,
+        }
+    })
 }
 
 pub fn is_in(env: &Env) -> bool {

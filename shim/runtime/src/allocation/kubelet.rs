@@ -14,7 +14,6 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::node::gpu::{Gpu, Vendor};
-use crate::request::origin;
 
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -101,7 +100,7 @@ struct Named {
     name: String,
 }
 
-pub fn path(config: &Config) -> PathBuf {
+fn path(config: &Config) -> PathBuf {
     config.kubernetes.kubelet_dir.join("device-plugins/kubelet_internal_checkpoint")
 }
 
@@ -120,7 +119,7 @@ pub fn holdings(pod_uid: &str, config: &Config) -> Result<Vec<Holding>> {
     })
 }
 
-pub fn parse(record: &[u8], pod_uid: &str) -> Result<Vec<Holding>> {
+fn parse(record: &[u8], pod_uid: &str) -> Result<Vec<Holding>> {
     let entries = serde_json::from_slice::<Checkpoint>(record)?.data.pod_device_entries;
     entries.into_iter().flatten().filter(|entry| entry.pod_uid == pod_uid).map(holding).collect()
 }
@@ -142,7 +141,7 @@ fn holding(entry: Entry) -> Result<Holding> {
     let listed = annotations.values().chain(envs.values()).flat_map(|list| list.split(','));
     let mut replied: Vec<String> =
         listed.filter(|word| word.contains('/')).map(String::from).collect();
-    replied.extend(envs.iter().map(|(name, value)| origin(name, value)));
+    replied.extend(envs.iter().map(|(name, value)| format!("{name}={}", value.trim())));
     replied.extend([mounts, devices, cdi_devices].into_iter().flatten().map(|named| named.name));
     Ok(Holding { container: entry.container_name.into(), vendor, ids, replied })
 }

@@ -1,7 +1,7 @@
 //! Who may have what. A request is a wish: these bound it.
 
 pub mod job;
-pub mod kubelet;
+mod kubelet;
 pub mod numbering;
 pub mod pod;
 

@@ -87,6 +87,13 @@ pub fn labels(all: &[Gpu]) -> Vec<String> {
     Numbering::of_node(all).labels().map(|(_, label)| label).collect()
 }
 
+/// The labels of those of `all` that `gpu` is linked to.
+pub fn linked_to(gpu: &Gpu, all: &[Gpu]) -> Vec<String> {
+    let linked =
+        labels(all).into_iter().zip(all).filter(|(_, other)| gpu.facts.is_linked_to(&other.facts));
+    linked.map(|(label, _)| label).collect()
+}
+
 /// The places of those GPUs that are `wanted`, as the vendor's compute library counts them.
 pub fn in_library_order(all: &[Gpu], wanted: impl Fn(&usize) -> bool) -> Vec<usize> {
     let mut gpus: Vec<usize> = (0..all.len()).filter(wanted).collect();

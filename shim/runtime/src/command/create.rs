@@ -1,15 +1,14 @@
-//! `create` and `run`: edit the bundle.
+//! `create` and `run`, which edit the bundle, and `restore`, which cannot.
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::Path;
 
 use anyhow::{Context, Error, Result, ensure};
 use gpushim_cdi::NodeType;
 use gpushim_cdi::bundle::Bundle;
 use gpushim_config::Config;
 
-use super::line::CommandLine;
+use super::line::{CommandLine, Target};
 use super::runtime::Runtime;
 use crate::apply::apply;
 use crate::container::Container;
@@ -17,12 +16,6 @@ use crate::plan::{Decision, Plan};
 use crate::record::{Record, Records};
 use crate::request::Request;
 use crate::{resolve, subprocess};
-
-pub struct Target<'a> {
-    pub id: &'a str,
-    pub bundle: &'a Path,
-    pub file: &'a Path,
-}
 
 pub fn prepare(
     target: &Target,
@@ -33,15 +26,16 @@ pub fn prepare(
 ) -> Result<Vec<Decision>> {
     let records = Records::under(line.root);
     let earlier = records.as_ref().ok().filter(|records| records.has(target.id));
-    // The runtime will refuse an ID that is in use, and its container must keep its record.
-    if earlier.is_some() && runtime.state(target.id, line.root).is_some() {
+    // The runtime will refuse an ID that is in use, and that container's record must stay as it is.
+    let is_in_use = || runtime.state(target.id, line.root).is_some();
+    if earlier.is_some() && is_in_use() {
         return Ok(Vec::new());
     }
     if let Some(records) = earlier {
         records.remove(target.id);
     }
 
-    let Some((container, bundle)) = Container::open(target.bundle, target.file)? else {
+    let Some((container, bundle)) = Container::open(target.bundle, &target.file)? else {
         return Ok(Vec::new());
     };
     let mut decisions = Vec::new();
@@ -56,13 +50,10 @@ pub fn prepare(
     let plan = resolve(&container, config)?.unwrap_or_default();
     if plan.changes_nothing() {
         bundle.restore().with_context(|| cannot_write(&bundle))?;
+    } else if runtime.may_know(target.id, line.root) && is_in_use() {
+        return Ok(Vec::new());
     } else {
-        ensure!(
-            plan.edits.net_devices.is_empty() || runtime.moves_interfaces(),
-            "a CDI device moves an interface (netDevices), which {} would ignore; use runc 1.4 or \
-             later, or a current crun or youki",
-            runtime.0.display()
-        );
+        runtime.check(&plan)?;
         let record =
             Record::new(target.id, (&runtime.0, line.root), &plan, &container, bundle.path())?;
         edit(&record, &plan, &container, &bundle, &records?)?;
@@ -72,6 +63,16 @@ pub fn prepare(
     }
     decisions.extend(plan.decisions);
     Ok(decisions)
+}
+
+/// A restore runs no hook that could bring the driver, and CRIU knows nothing of our mounts.
+pub fn check_restore(target: &Target, config: &Config) -> Result<()> {
+    let Some((container, _)) = Container::open(target.bundle, &target.file)? else { return Ok(()) };
+    ensure!(
+        resolve(&container, config)?.is_none_or(|plan| plan.changes_nothing()),
+        "a container with devices from gpushim cannot be restored from a checkpoint; start it anew"
+    );
+    Ok(())
 }
 
 fn edit(

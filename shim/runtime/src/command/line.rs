@@ -107,11 +107,8 @@ pub struct CommandLine<'a> {
 #[derive(Debug, Default, PartialEq)]
 pub enum Verb<'a> {
     /// `create` or `run`.
-    Create {
-        id: &'a str,
-        bundle: &'a Path,
-        config: PathBuf,
-    },
+    Create(Target<'a>),
+    Restore(Target<'a>),
     /// `exec --process`. Without that flag the runtime reads the edited bundle itself.
     Exec {
         id: &'a str,
@@ -124,6 +121,14 @@ pub enum Verb<'a> {
     Other,
 }
 
+#[derive(Debug, PartialEq)]
+pub struct Target<'a> {
+    pub id: &'a str,
+    pub bundle: &'a Path,
+    /// The bundle's `config.json`.
+    pub file: PathBuf,
+}
+
 impl<'a> CommandLine<'a> {
     pub fn parse(args: &'a [OsString]) -> Self {
         let after_name = args.get(1..).unwrap_or_default();
@@ -132,7 +137,8 @@ impl<'a> CommandLine<'a> {
         let verb_at = global.operand.filter(|_| !global.has(&["help", "h", "version", "v", "V"]));
         let rest = &after_name[verb_at.unwrap_or(after_name.len())..];
         let verb = rest.split_first().and_then(|(verb, rest)| match verb.to_str()? {
-            "create" | "run" => parse_create(rest),
+            "create" | "run" => parse_target(rest).map(Verb::Create),
+            "restore" => parse_target(rest).map(Verb::Restore),
             "exec" => parse_exec(rest),
             "delete" => Some(Verb::Delete { id: Scan::of(rest, &DELETE, None).id(rest)? }),
             _ => None,
@@ -149,14 +155,14 @@ impl<'a> CommandLine<'a> {
     }
 }
 
-fn parse_create(args: &[OsString]) -> Option<Verb<'_>> {
+fn parse_target(args: &[OsString]) -> Option<Target<'_>> {
     let scan = Scan::of(args, &CREATE, None);
     let bundle = scan.path(&["bundle", "b"]).unwrap_or(Path::new("."));
-    let config = match scan.path(&["config", "f"]) {
+    let file = match scan.path(&["config", "f"]) {
         Some(file) if file != Path::new("config.json") => file.into(),
         _ => bundle.join("config.json"),
     };
-    Some(Verb::Create { id: scan.id(args)?, bundle, config })
+    Some(Target { id: scan.id(args)?, bundle, file })
 }
 
 fn parse_exec(args: &[OsString]) -> Option<Verb<'_>> {

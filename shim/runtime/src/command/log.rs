@@ -7,7 +7,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::SystemTime;
 
+use gpushim_cdi::files::{self, Access};
+
 use crate::plan::Decision;
+use crate::state;
+use crate::sys::is_same_file;
 
 #[derive(Clone, Copy, Default)]
 pub struct Log<'a> {
@@ -39,6 +43,17 @@ impl Log<'_> {
         let _ = writeln!(io::stderr(), "{message}");
         self.append([("error", message)].into_iter());
         1
+    }
+
+    /// crun throws a hook's output away, so there the last error is kept in a file.
+    pub fn fail_in_hook(self, error: &anyhow::Error) -> c_int {
+        if is_same_file("/proc/self/fd/2", "/dev/null")
+            && let Ok(dir) = state::dir()
+        {
+            let line = one_line(&format!("{error:#}")) + "\n";
+            let _ = files::replace(&dir.join("last-hook-error"), line.as_bytes(), Access::PRIVATE);
+        }
+        self.fail(error)
     }
 
     fn append(self, lines: impl ExactSizeIterator<Item = (&'static str, String)>) {

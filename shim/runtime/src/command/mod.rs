@@ -32,7 +32,7 @@ pub fn main(args: &[OsString]) -> c_int {
         _ => None,
     };
     if let Some(outcome) = hook {
-        return outcome.map_or_else(|error| Log::default().fail(&error), |()| 0);
+        return outcome.map_or_else(|error| Log::default().fail_in_hook(&error), |()| 0);
     }
     let line = CommandLine::parse(args);
     let log = Log { path: line.log, json: line.json_log };
@@ -48,10 +48,10 @@ fn run(line: &CommandLine, log: Log) -> Result<Infallible> {
     };
     let runtime = Runtime::find(line, &config)?;
     match &line.verb {
-        Verb::Create { id, bundle, config: file } => {
-            let target = create::Target { id, bundle, file };
-            log.record(&create::prepare(&target, line, &runtime, &config, config_error)?);
+        Verb::Create(target) => {
+            log.record(&create::prepare(target, line, &runtime, &config, config_error)?);
         }
+        Verb::Restore(target) => create::check_restore(target, &config)?,
         Verb::Exec { id, process } => exec::prepare(id, process, line)?,
         Verb::Delete { id } => drop(release_pods_links(id, line, &runtime)),
         Verb::Other => {}

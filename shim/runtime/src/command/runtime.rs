@@ -4,18 +4,18 @@ use std::convert::Infallible;
 use std::env;
 use std::ffi::{CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gpushim_config::{Config, words};
 use serde_json::Value;
 
 use super::line::CommandLine;
-use crate::node::is_same_file;
+use crate::plan::Plan;
 use crate::subprocess;
+use crate::sys::{is_same_file, programs_in};
 
 /// Searched before PATH: Podman calls `delete` with none, and must reach the same runtime.
 const SYSTEM_DIRS: [&str; 6] =
@@ -35,14 +35,10 @@ impl Runtime {
         }
 
         let path = env::var_os("PATH").unwrap_or_default();
-        let dirs = || {
-            let on_path = env::split_paths(&path).filter(|dir| dir.is_absolute());
-            SYSTEM_DIRS.iter().map(PathBuf::from).chain(on_path)
-        };
-        let found = names
-            .iter()
-            .find_map(|name| dirs().map(|dir| dir.join(name)).find(|path| is_runtime(path)));
-        found.map(Self).with_context(|| {
+        let dirs = || SYSTEM_DIRS.iter().map(PathBuf::from).chain(env::split_paths(&path));
+        // Where `runc` is a link to us, we would loop for ever.
+        let mut programs = names.iter().flat_map(|name| programs_in(dirs(), name));
+        programs.find(|path| !is_same_file(path, "/proc/self/exe")).map(Self).with_context(|| {
             format!(
                 "found no low-level runtime (looked for {}); install it, or set `runtimes` in {}",
                 words::join(names.iter().map(|name| name.display()), ", "),
@@ -66,8 +62,25 @@ impl Runtime {
         serde_json::from_str(&self.ask(root.chain(["state".as_ref(), id.as_ref()]))?).ok()
     }
 
+    /// runc, crun and youki keep a folder for each container, so most IDs need no asking.
+    pub fn may_know(&self, id: &str, root: Option<&Path>) -> bool {
+        let usual = || Path::new("/run").join(self.0.file_name().unwrap_or_default());
+        root.map_or_else(usual, PathBuf::from).join(id).exists()
+    }
+
+    /// Fails for a plan that it would carry out only in part.
+    pub fn check(&self, plan: &Plan) -> Result<()> {
+        ensure!(
+            plan.edits.net_devices.is_empty() || self.moves_interfaces(),
+            "a CDI device moves an interface (netDevices), which {} would ignore; use runc 1.4 or \
+             later, or a current crun or youki",
+            self.0.display()
+        );
+        Ok(())
+    }
+
     /// Whether it acts on `linux.netDevices`, which older runtimes ignore in silence.
-    pub fn moves_interfaces(&self) -> bool {
+    fn moves_interfaces(&self) -> bool {
         let features = self.ask(["features".as_ref()]).unwrap_or_default();
         let features: Value = serde_json::from_str(&features).unwrap_or_default();
         // youki does, and leaves it out of its features.
@@ -85,10 +98,4 @@ impl Runtime {
             subprocess::run(Command::new(&self.0).args(args), &[], Duration::from_secs(10)).ok()?;
         status.success().then(|| String::from_utf8_lossy(&stdout).into_owned())
     }
-}
-
-/// An executable other than ourselves: where `runc` is a link to us, we would loop for ever.
-fn is_runtime(path: &Path) -> bool {
-    path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
-        && !is_same_file(path, "/proc/self/exe")
 }

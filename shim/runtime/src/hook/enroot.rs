@@ -14,11 +14,11 @@ use gpushim_config::Config;
 use nix::libc;
 
 use super::driver;
-use super::image::Root;
 use crate::container::Container;
 use crate::plan::{Decision, Plan};
 use crate::request::{Request, is_vendor_variable};
 use crate::resolve;
+use crate::rootfs::Root;
 
 pub const FLAG: &str = "--gpushim-enroot";
 
@@ -98,7 +98,8 @@ fn describe(root: &Path, environ: &Path) -> Result<Container> {
         mount("/dev", own_ipc || is_on("ENROOT_RESTRICT_DEV")),
         mount("/dev/shm", own_ipc),
     ]);
-    Ok(Container { root: root.into(), under_enroot: true, ..container })
+    (container.root, container.under_enroot) = (root.into(), true);
+    Ok(container)
 }
 
 /// What enroot and the hooks before ours have mounted, which may be a driver.

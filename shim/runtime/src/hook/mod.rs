@@ -2,9 +2,7 @@
 //! bundle that that names, so it reads no configuration and depends on no environment.
 
 pub mod driver;
-pub mod enroot;
-pub mod image;
-pub mod loader_cache;
+pub(crate) mod enroot;
 pub mod toolkit;
 
 use std::io::{self, Read};
@@ -137,7 +135,7 @@ impl Hook {
             Self::Release { records, interfaces } => {
                 let id = state?.id;
                 records.remove(&id);
-                records.sweep();
+                records.sweep(&id);
                 if interfaces {
                     Ledger::open(&records.state_dir)?.release(Some(&records.key(&id)))?;
                 }

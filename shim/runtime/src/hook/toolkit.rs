@@ -6,8 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::State;
-use crate::node::gpu::Vendor;
-use crate::request::variable_of;
+use crate::request::asks_for_nvidia;
 
 pub const HOOK_NAME: &str = "nvidia-container-runtime-hook";
 
@@ -18,12 +17,8 @@ pub fn is_hook(program: &Path) -> bool {
 pub fn stand_in() -> Result<()> {
     let container = State::read().and_then(|state| state.container());
     // A hooks folder can have this called for every container, and most ask for nothing.
-    let asks_nothing = container.is_ok_and(|container| {
-        let value = container.bundle.process.env.get(variable_of(Vendor::Nvidia));
-        ["", "void"].contains(&&*value.unwrap_or_default().trim().to_ascii_lowercase())
-    });
     ensure!(
-        asks_nothing,
+        container.and_then(|container| asks_for_nvidia(&container)).is_ok_and(|asks| !asks),
         "this container asks for GPUs under a runtime that cannot give them; add `--runtime gpushim`, \
          or make that the default with `gpushimctl install docker --default`"
     );

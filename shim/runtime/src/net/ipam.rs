@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use gpushim_config::Addresses;
+use gpushim_config::{Addresses, words};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -15,7 +15,8 @@ use serde_json::{Value, json};
 use super::Attachment;
 use crate::subprocess;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+/// A cluster-wide plugin takes turns with every other pod of a job.
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 
 /// One call's inputs. CNI wants the same ones to release a lease as to take it, so they are stored.
 #[derive(Debug, Deserialize, Serialize)]
@@ -50,6 +51,7 @@ pub struct Route {
 #[derive(Deserialize)]
 struct Refused {
     msg: String,
+    details: Option<String>,
 }
 
 impl Lease {
@@ -77,6 +79,11 @@ impl Lease {
         Ok(granted)
     }
 
+    /// The DHCP daemon renews a lease from inside the namespace, and gives it back over the link.
+    pub fn is_held_from_inside(&self) -> bool {
+        self.network["ipam"]["type"] == "dhcp"
+    }
+
     /// Succeeds also where the lease was never taken.
     pub fn free(&self) -> Result<()> {
         self.call("DEL", Path::new("")).map(drop)
@@ -96,9 +103,18 @@ impl Lease {
             .env("CNI_PATH", self.plugin.parent().unwrap_or(Path::new("/")));
         let output = subprocess::run(&mut command, &serde_json::to_vec(&self.network)?, PATIENCE)?;
         if !output.status.success() {
-            let refused = serde_json::from_slice(&output.stdout);
-            let cause = refused.map_or(output.status.to_string(), |refused: Refused| refused.msg);
-            bail!("{}: {cause}", self.plugin.display());
+            let (cause, details) = match serde_json::from_slice(&output.stdout) {
+                Ok(Refused { msg, details }) => (msg, details.unwrap_or_default()),
+                Err(_) => {
+                    (output.status.to_string(), String::from_utf8_lossy(&output.stderr).into())
+                }
+            };
+            let details = Some(details.trim()).filter(|details| !details.is_empty());
+            bail!(
+                "{}: {}",
+                self.plugin.display(),
+                words::join([&*cause].into_iter().chain(details), ": ")
+            );
         }
         Ok(output.stdout)
     }

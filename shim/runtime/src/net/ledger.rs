@@ -5,19 +5,19 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gpushim_cdi::files::{self, Access};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::net::if_::if_nametoindex;
 use serde::{Deserialize, Serialize};
 
-use super::ipam::Lease;
+use super::ipam::{Lease, PATIENCE};
 use super::netlink::Netlink;
 use super::{Attachment, child_index, link, within};
-use crate::node::{attribute, names_in};
 use crate::state;
+use crate::sys::{attribute, names_in};
 
 const FORMAT: u32 = 1;
 
@@ -31,6 +31,13 @@ struct Entry {
     /// The container that made the namespace, if we know of one.
     owner: Option<String>,
     lease: Lease,
+    /// Set where the lease itself keeps the namespace alive: the engine is done when this is gone.
+    pinned_at: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    format: u32,
 }
 
 #[derive(PartialEq, Deserialize, Serialize)]
@@ -64,7 +71,7 @@ impl Ledger {
     pub fn open(state_dir: &Path) -> Result<Self> {
         let dir = state_dir.join("net");
         state::create_dir(&dir.join("links"), 0o700)?;
-        let lock = state::lock(&dir.join("lock"), Duration::from_secs(60))?;
+        let lock = state::lock(&dir.join("lock"), 3 * PATIENCE)?;
         // A plugin holds it too: one that outlives us must finish before its lease is reclaimed.
         fcntl(&lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
         Ok(Self { dir, host: Netlink::open()?, _lock: lock })
@@ -121,8 +128,18 @@ impl Ledger {
     pub fn release(&self, owner: Option<&str>) -> Result<()> {
         let links = self.dir.join("links");
         let ends = |entry: &Entry| owner.is_some() && entry.owner.as_deref() == owner;
-        let results: Vec<_> =
-            names_in(&links).iter().map(|name| self.settle(&links.join(name), ends)).collect();
+        // Leases that a hanging plugin cannot free must not keep the lock from other starts.
+        let deadline = Instant::now() + Duration::from_secs(5);
+        let settle = |name: &String| {
+            let path = links.join(name);
+            match Instant::now() < deadline
+                || read(&path).is_ok_and(|entry| entry.stage != Stage::Unlinked)
+            {
+                true => self.settle(&path, ends),
+                false => Ok(()),
+            }
+        };
+        let results: Vec<_> = names_in(&links).iter().map(settle).collect();
         results.into_iter().collect()
     }
 
@@ -130,13 +147,15 @@ impl Ledger {
         let Attachment { name, mode, .. } = attachment;
         let parent = if_nametoindex(attachment.parent.as_str())?;
         let index = child_index(parent);
+        let lease = Lease::new(attachment, target.name.clone(), &self.dir.join("leases"));
         let mut entry = Entry {
             format: FORMAT,
             stage: Stage::Attaching,
             namespace_id: target.id,
             index,
             owner: target.owner.map(String::from),
-            lease: Lease::new(attachment, target.name.clone(), &self.dir.join("leases")),
+            pinned_at: attachment.pinned_at.clone().filter(|_| lease.is_held_from_inside()),
+            lease,
         };
         write(path, &entry)?;
         self.host.add_child(parent, index, name, *mode, &target.file).with_context(|| {
@@ -146,7 +165,7 @@ impl Ledger {
         let granted = entry.lease.take(target.path);
         let granted = granted
             .context("no address (if the pool is full, give the [[network]] a larger one)")?;
-        link::configure(&target.netlink, index, attachment, &granted)?;
+        link::configure(&target.file, &target.netlink, index, attachment, &granted)?;
         entry.stage = Stage::Attached;
         write(path, &entry)
     }
@@ -154,10 +173,21 @@ impl Ledger {
     /// Removes an entry, with its link and lease, unless it is in use and `ends` lets it be.
     fn settle(&self, path: &Path, ends: impl Fn(&Entry) -> bool) -> Result<()> {
         // No writer is at work, so what cannot be parsed is a killed one's draft.
-        let Ok(mut entry) = read(path) else { return Ok(fs::remove_file(path)?) };
+        let bytes = fs::read(path)?;
+        let Ok(Versioned { format }) = serde_json::from_slice(&bytes) else {
+            return Ok(fs::remove_file(path)?);
+        };
+        ensure!(format == FORMAT, "{} is from a newer gpushim", path.display());
+        let mut entry: Entry = serde_json::from_slice(&bytes)?;
+        let is_unpinned = || {
+            entry.pinned_at.as_ref().is_some_and(|pin| pin.try_exists().is_ok_and(|there| !there))
+        };
         if entry.stage != Stage::Unlinked && self.host.has_link(entry.namespace_id, entry.index)? {
-            if entry.stage == Stage::Attached && !ends(&entry) {
+            if entry.stage == Stage::Attached && !ends(&entry) && !is_unpinned() {
                 return Ok(());
+            }
+            if entry.lease.is_held_from_inside() {
+                let _ = entry.lease.free();
             }
             self.host.delete_link(entry.namespace_id, entry.index)?;
         }

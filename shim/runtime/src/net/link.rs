@@ -1,5 +1,6 @@
 //! Giving a new link what its lease says.
 
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::thread;
@@ -8,14 +9,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use gpushim_config::LinkMode;
 use ipnet::IpNet;
+use nix::net::if_::if_indextoname;
 
-use super::Attachment;
 use super::ipam::{Address, Granted};
 use super::netlink::{Netlink, Source};
+use super::{Attachment, within};
 
 const MAIN_TABLE: u32 = 254;
 
 pub fn configure(
+    namespace: &File,
     netlink: &Netlink,
     index: u32,
     attachment: &Attachment,
@@ -28,15 +31,33 @@ pub fn configure(
     // A DHCP server has leased the address to the MAC address that the link asked with.
     let mac =
         mac.filter(|_| attachment.mode == LinkMode::Macvlan && attachment.ipam["type"] != "dhcp");
-    once_free(|| netlink.bring_up(index, mac)).context("cannot bring the link up")?;
+    let has_ipv6 = granted.ips.iter().any(|ip| ip.address.addr().is_ipv6());
+    if mac.is_none() || has_ipv6 {
+        within(namespace, || tune(index, has_ipv6))?;
+    }
     for Address { address, .. } in &granted.ips {
         once_free(|| netlink.add_address(index, *address))
             .with_context(|| format!("cannot add {address}"))?;
     }
+    once_free(|| netlink.bring_up(index, mac)).context("cannot bring the link up")?;
     for address in &granted.ips {
         route(netlink, index, attachment, address, granted).with_context(|| {
             format!("cannot route from {}; check the gateways in ipam", address.address)
         })?;
+    }
+    Ok(())
+}
+
+/// Has the link announce its addresses as it comes up, since neighbours may know them by another MAC
+/// address. Docker before 26 turns IPv6 off for the whole namespace.
+fn tune(index: u32, has_ipv6: bool) -> Result<()> {
+    let name = if_indextoname(index)?.into_string()?;
+    let ipv6 = [("ipv6", "ndisc_notify", "1"), ("ipv6", "disable_ipv6", "0")];
+    for (family, key, value) in
+        ipv6.into_iter().filter(|_| has_ipv6).chain([("ipv4", "arp_notify", "1")])
+    {
+        // Where an engine's own /proc/sys is read-only, the link still works.
+        let _ = fs::write(format!("/proc/sys/net/{family}/conf/{name}/{key}"), value);
     }
     Ok(())
 }
@@ -73,19 +94,22 @@ fn route(
 ) -> io::Result<()> {
     let (table, address) = (index, own.address.addr());
     netlink.add_route(table, index, own.address.trunc(), None)?;
-    if let Some(gateway) = own.gateway {
-        let anywhere: IpAddr = if address.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
-        };
-        netlink.add_route(table, index, IpNet::new_assert(anywhere, 0), Some(gateway))?;
-    }
-    for route in
-        granted.routes.iter().filter(|route| route.dst.addr().is_ipv4() == address.is_ipv4())
-    {
-        let (destination, gateway) = (route.dst.trunc(), route.gw.or(own.gateway));
-        let gateway = gateway.filter(|gateway| !gateway.is_unspecified());
+    let anywhere: IpAddr =
+        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let default = own.gateway.map(|gateway| (IpNet::new_assert(anywhere, 0), Some(gateway)));
+    let listed =
+        granted.routes.iter().filter(|route| route.dst.addr().is_ipv4() == address.is_ipv4());
+    let listed = listed.map(|route| {
+        let gateway = route.gw.or(own.gateway);
+        // A route to the gateway itself, or with none, is on the link.
+        let is_hop =
+            |gateway: &IpAddr| !gateway.is_unspecified() && route.dst != IpNet::from(*gateway);
+        (route.dst.trunc(), gateway.filter(is_hop))
+    });
+    let mut routes: Vec<_> = default.into_iter().chain(listed).collect();
+    // The kernel takes a gateway only if it has a way to it.
+    routes.sort_by_key(|(_, gateway)| gateway.is_some());
+    for (destination, gateway) in routes {
         netlink.add_route(table, index, destination, gateway)?;
         // A socket that binds nothing would otherwise reach that network by the slow interface.
         if destination.prefix_len() > 0 {

@@ -1,6 +1,6 @@
 //! Child links of the host's interfaces.
 
-pub mod ipam;
+mod ipam;
 mod ledger;
 mod link;
 mod netlink;
@@ -29,6 +29,9 @@ pub struct Attachment {
     pub ipam: serde_json::Value,
     /// `CNI_ARGS`, by which a cluster's IPAM knows a pod.
     pub args: String,
+    /// The file that keeps the namespace alive, where an engine has made one for it.
+    #[serde(default)]
+    pub pinned_at: Option<PathBuf>,
 }
 
 /// The index that our child of a host interface has in every namespace. A container can rename a

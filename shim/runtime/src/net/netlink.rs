@@ -2,9 +2,8 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
-
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 
 use gpushim_config::LinkMode;
 use ipnet::IpNet;

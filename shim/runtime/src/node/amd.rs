@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use gpushim_config::PciAddress;
 
 use super::gpu::{Driver, Gpu, GpuFacts};
-use super::{attribute, can_open, drm_nodes, group_node, names_in};
+use super::{drm_nodes, group_node};
+use crate::sys::{attribute, can_open, names_in};
 
 const NODES: &str = "/sys/class/kfd/kfd/topology/nodes";
 
@@ -29,10 +30,9 @@ pub(super) fn current() -> Result<(Vec<Gpu>, Option<Driver>)> {
 
     let dev = Path::new("/dev");
     let gpus = listed.into_iter().filter_map(|facts| {
-        let name = format!("renderD{}", facts.minor);
-        let node = group_node(dev, &format!("dri/{name}")).ok().filter(|n| can_open(&n.path))?;
-        let mut display = drm_nodes(dev, &Path::new("/sys/class/drm").join(name).join("device"));
-        display.retain(|other| other.path != node.path);
+        let name = format!("dri/renderD{}", facts.minor);
+        let node = group_node(dev, &name).ok().filter(|node| can_open(&node.path))?;
+        let display = drm_nodes(dev, &facts);
         Some(Gpu { facts, node, caps: Vec::new(), display })
     });
     let driver = Driver {
@@ -56,6 +56,9 @@ fn read_facts(node: &str) -> Option<GpuFacts> {
     let card = pci.first_function();
     let id = number("unique_id");
     let target = number("gfx_target_version").unwrap_or(0);
+    let render = format!("renderD{minor}");
+    let mut drm = names_in(format!("/sys/class/drm/{render}/device/drm"));
+    drm.retain(|name| *name != render);
     Some(GpuFacts {
         // As ROCm spells it. The partitions of a card can share one.
         uuid: id.map_or("GPU-XX".into(), |id| format!("GPU-{id:016x}")),
@@ -76,6 +79,7 @@ fn read_facts(node: &str) -> Option<GpuFacts> {
         // One number says what 4,000 link files would, on a node of 64 partitions. Those of a card
         // that is in no hive are still joined to each other.
         domain: number("hive_id").or(id),
+        drm,
         mig: None,
     })
 }

@@ -4,12 +4,13 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use gpushim_cdi::{DeviceNode, Mount};
+use gpushim_cdi::{DeviceNode, Mount, QualifiedName};
 use gpushim_config::{Config, PciAddress};
 use serde::{Deserialize, Serialize};
 
 use super::nvidia::DriverFiles;
-use super::{amd, live_node, names_in, nvidia};
+use super::{amd, live_node, nvidia};
+use crate::sys::names_in;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -51,6 +52,19 @@ impl Vendor {
             Self::Nvidia => "nvidia.com/gpu",
             Self::Amd => "amd.com/gpu",
         }
+    }
+
+    /// The one whose `kind` this is.
+    pub fn of_kind(kind: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|vendor| vendor.kind() == kind)
+    }
+
+    /// The one whose domain a CDI name is in, as `k8s.device-plugin.nvidia.com/gpu=0` is NVIDIA's.
+    pub fn behind(name: &QualifiedName) -> Option<Self> {
+        let domain = name.vendor().rsplit('.').take(2);
+        Self::ALL
+            .into_iter()
+            .find(|vendor| vendor.kind().trim_end_matches("/gpu").rsplit('.').eq(domain.clone()))
     }
 
     /// The vendor whose GPUs these character devices give, if they give any.
@@ -120,6 +134,8 @@ pub struct GpuFacts {
     pub links_to_switch: usize,
     /// Shared by the GPUs that NVSwitch or an XGMI hive joins, each to every other.
     pub domain: Option<u64>,
+    /// The names of its other nodes in `/dev/dri`.
+    pub drm: Vec<String>,
     pub mig: Option<Mig>,
 }
 
@@ -172,4 +188,6 @@ pub struct Driver {
     pub sockets: Vec<Mount>,
     /// Every card that the kernel lists, in PCI order, whoever can open it.
     pub slots: Vec<PciAddress>,
+    /// Why a GPU is left out, where one has failed.
+    pub failure: Option<String>,
 }

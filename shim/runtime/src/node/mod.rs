@@ -1,6 +1,6 @@
 //! What this node has. Only what NVML must be asked is cached; the rest is read fresh.
 
-pub mod amd;
+mod amd;
 pub mod gpu;
 pub mod network;
 pub mod nvidia;
@@ -8,25 +8,22 @@ pub mod pci;
 pub mod rdma;
 mod topology;
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::LazyLock;
 
-use anyhow::{Context, Result};
-use caps::{CapSet, Capability};
+use anyhow::{Context, Result, bail};
 use gpushim_cdi::{ContainerEdits, DeviceNode};
-use gpushim_config::{Config, Gpus, Net};
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use gpushim_config::{Config, GpuSelector, Gpus, Net};
 use nix::unistd::{AccessFlags, access};
 
-use self::gpu::{Driver, Gpu, Vendor};
+use self::gpu::{Driver, Gpu, GpuFacts, Vendor};
 use self::network::Network;
-use self::nvidia::{extras, mps};
+use self::nvidia::{Nodes, extras, mps};
 use self::rdma::Fabric;
 use crate::container::Container;
 use crate::request::Request;
 use crate::specs::SpecDevices;
+use crate::sys::{can_open, memlock_ceiling};
 
 #[derive(Debug, Default)]
 pub struct Inventory {
@@ -62,6 +59,10 @@ impl Inventory {
         if let Some(vendor) = vendor {
             inventory.vendor = vendor;
             (inventory.gpus, inventory.driver) = vendor.read(config)?;
+            if vendor == Vendor::Nvidia && inventory.driver.is_none() {
+                Nodes::new(config).load_driver();
+                (inventory.gpus, inventory.driver) = vendor.read(config)?;
+            }
             if container.is_shared_by_tasks() {
                 inventory.every_node = vendor.every_node(config);
             }
@@ -69,10 +70,12 @@ impl Inventory {
                 .is_err_and(|error| error != nix::Error::ENOENT);
         }
         if vendor == Some(Vendor::Nvidia) && inventory.driver.is_some() {
+            let nodes = Nodes::new(config);
             for asked in &request.extras {
-                inventory
-                    .extras
-                    .push(extras::read(&asked.value, config).with_context(|| asked.to_string())?);
+                inventory.extras.push(
+                    extras::read(&asked.value, &nodes, config)
+                        .with_context(|| asked.to_string())?,
+                );
             }
             let daemon =
                 |asked: &_| mps::find(container, config).with_context(|| format!("{asked}"));
@@ -89,7 +92,7 @@ impl Inventory {
                 .for_each(|device| device.open |= container.is_shared_by_tasks());
             inventory.memlock = memlock_ceiling()?;
         }
-        if rdma
+        if rdma && !inventory.fabric.devices.is_empty()
             || inventory.fabric.exclusive
             || request.net.as_ref().is_some_and(|net| net.value != Net::None)
         {
@@ -97,15 +100,21 @@ impl Inventory {
         }
         Ok(inventory)
     }
-}
 
-/// The highest memlock limit that the caller can give.
-pub fn memlock_ceiling() -> Result<u64> {
-    Ok(if has_capability(Capability::CAP_SYS_RESOURCE) {
-        RLIM_INFINITY
-    } else {
-        getrlimit(Resource::RLIMIT_MEMLOCK)?.1
-    })
+    /// Why a GPU is left out, where one has failed.
+    pub fn failure(&self) -> Option<&str> {
+        self.driver.as_ref()?.failure.as_deref()
+    }
+
+    /// With a GPU left out, an index would name its neighbour.
+    pub fn check_countable(&self, selector: &GpuSelector) -> Result<()> {
+        match (self.failure(), selector) {
+            (Some(failure), GpuSelector::Indices(..) | GpuSelector::Mig(..)) => {
+                bail!("{failure}; until then, name the others by UUID or PCI address")
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 /// Whose GPUs the container is to have, if anyone's.
@@ -114,34 +123,6 @@ fn vendor_needed(request: &Request, specs: &SpecDevices, container: &Container) 
         request.held_gpus || request.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None);
     (request.vendor.or(specs.vendor).or_else(|| container.own_gpu_vendor()))
         .or_else(|| unnamed.then(Vendor::of_node))
-}
-
-/// Whether we hold `capability` over the host, and not just inside a user namespace.
-fn has_capability(capability: Capability) -> bool {
-    caps::has_cap(None, CapSet::Effective, capability).unwrap_or(false) && !in_user_namespace()
-}
-
-pub fn in_user_namespace() -> bool {
-    const INITIAL: u64 = 0xEFFF_FFFD;
-    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
-        fs::metadata("/proc/self/ns/user").is_ok_and(|namespace| namespace.ino() != INITIAL)
-    });
-    *ANSWER
-}
-
-pub fn is_same_file(a: impl AsRef<Path>, b: impl AsRef<Path>) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    identity(a.as_ref()).is_some_and(|a| Some(a) == identity(b.as_ref()))
-}
-
-/// `access` honours the device cgroup, and unlike `open` it cannot wake a GPU for seconds.
-pub fn can_open(node: &Path) -> bool {
-    access(node, AccessFlags::R_OK | AccessFlags::W_OK).is_ok()
-}
-
-/// A capability's node is only ever read.
-pub fn can_read(node: &Path) -> bool {
-    access(node, AccessFlags::R_OK).is_ok()
 }
 
 /// The node at `/dev/name`, with the live numbers of the one in `dev_dir`.
@@ -162,23 +143,9 @@ fn live_node_and_group(dev_dir: &Path, name: &str) -> Result<(DeviceNode, Option
     Ok((node, guarded.map(|found| found.gid())))
 }
 
-/// Those of a sysfs device's nodes in `/dev/dri` that the caller can open.
-fn drm_nodes(dev_dir: &Path, device: &Path) -> Vec<DeviceNode> {
-    let names = names_in(device.join("drm"));
-    let nodes = names.iter().filter_map(|name| group_node(dev_dir, &format!("dri/{name}")).ok());
+/// Those of a GPU's other nodes that the caller can open.
+fn drm_nodes(dev_dir: &Path, gpu: &GpuFacts) -> Vec<DeviceNode> {
+    let nodes =
+        gpu.drm.iter().filter_map(|name| group_node(dev_dir, &["dri/", name].concat()).ok());
     nodes.filter(|node| can_open(node.on_host())).collect()
-}
-
-/// A sysfs or procfs attribute, without its line end.
-pub fn attribute(path: impl AsRef<Path>) -> Option<String> {
-    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
-}
-
-/// The sorted names in a folder, or none if it is not there.
-pub fn names_in(dir: impl AsRef<Path>) -> Vec<String> {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut names: Vec<_> =
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort();
-    names
 }

@@ -11,9 +11,9 @@ use nix::ifaddrs::getifaddrs;
 use nix::libc::ARPHRD_ETHER;
 use nix::net::if_::InterfaceFlags;
 
-use super::{has_capability, is_same_file};
 use crate::container::Container;
 use crate::net::within;
+use crate::sys::{has_capability, is_same_file};
 
 #[derive(Debug, Default)]
 pub struct Network {

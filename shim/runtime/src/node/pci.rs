@@ -5,7 +5,7 @@ use std::path::Path;
 
 use gpushim_config::PciAddress;
 
-use super::attribute;
+use crate::sys::attribute;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Place {

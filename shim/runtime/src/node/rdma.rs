@@ -10,9 +10,10 @@ use gpushim_config::Config;
 use serde::Serialize;
 
 use super::gpu::Driver;
+use super::live_node;
 use super::pci::{Closeness, Place};
 use super::topology::Topology;
-use super::{attribute, can_open, live_node, names_in};
+use crate::sys::{attribute, can_open, names_in};
 
 #[derive(Debug, Default)]
 pub struct Fabric {
@@ -96,8 +97,9 @@ impl Fabric {
         let shares_switch =
             |gpu: &Place| nics.iter().any(|nic| gpu.closeness(nic) > Closeness::HostBridge);
         let topology = match &config.rdma.topology {
+            // One configuration serves a cluster, whose other nodes need not have the file.
+            _ if nics.is_empty() || fabric.gpu_places.is_empty() => None,
             Some(file) => Some(Topology::read(file)?),
-            None if nics.is_empty() || fabric.gpu_places.is_empty() => None,
             None if fabric.gpu_places.iter().any(shares_switch) => None,
             None => Topology::find(&fabric.gpu_places, &nics),
         };

@@ -9,7 +9,7 @@ use gpushim_config::PciAddress;
 use roxmltree::{Document, Node};
 
 use super::pci::Place;
-use super::{attribute, names_in};
+use crate::sys::{attribute, names_in};
 
 /// Where Azure's images and AWS's NCCL plugin keep theirs, one for each kind of machine.
 const DIRS: [&str; 4] = [

@@ -67,6 +67,7 @@ impl DriverMount {
             container_path: self.dir.clone(),
             options: ["nosuid", "nodev", "mode=755", "size=64m"].map(String::from).into(),
             fs_type: Some("tmpfs".into()),
+            ..Mount::default()
         }
     }
 

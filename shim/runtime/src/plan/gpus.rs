@@ -44,6 +44,9 @@ pub(super) fn add(plan: &mut Plan, inputs: &Inputs, allocation: &Allocation) -> 
     for asked in request.vendor_gpus.iter().chain(&specs.discovered) {
         claim(select(plan, inputs, allocation, asked, &as_in_nvidia_smi)?, asked);
     }
+    if let Some(failure) = inventory.failure() {
+        plan.warn("a GPU has failed", failure);
+    }
     if let Some(asked) = &request.unmet {
         plan.warn("no GPU", format!("{asked}: the kubelet has allocated none to this container"));
     }
@@ -103,6 +106,18 @@ fn select(
          permissions of their nodes",
         driver.slots.len()
     );
+    if let Gpus::List(selectors) = &asked.value {
+        selectors
+            .iter()
+            .try_for_each(|selector| inventory.check_countable(selector))
+            .with_context(|| asked.to_string())?;
+    } else if let Some(failure) = inventory.failure() {
+        // A pod's GPUs are recorded by UUID, and a device plugin must go on serving the others.
+        ensure!(
+            allocation.holder == Holder::Pod,
+            "{asked}: {failure}; until then, name the others by UUID or PCI address"
+        );
+    }
     let cards = inventory.gpus.chunk_by(|a, b| a.facts.card == b.facts.card);
     let (open, listed) = (cards.count(), driver.slots.len());
     if allocation.holder == Holder::Host && open < listed {

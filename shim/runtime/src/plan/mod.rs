@@ -14,6 +14,7 @@ pub mod visibility;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use gpushim_cdi::bundle::Env;
 use gpushim_cdi::{ContainerEdits, DeviceNode, Mount};
 use gpushim_config::{Config, Gpus, PciAddress};
 use serde::{Deserialize, Serialize};
@@ -25,7 +26,7 @@ use crate::allocation::job::Job;
 use crate::allocation::numbering::labels;
 use crate::allocation::pod::Pod;
 use crate::allocation::{Allocation, GpuSet};
-use crate::container::{Container, is_same};
+use crate::container::Container;
 use crate::net::Attachment;
 use crate::node::Inventory;
 use crate::node::gpu::Vendor;
@@ -220,7 +221,7 @@ impl Plan {
 
     /// Adds `node`, unless the engine or a spec has given it already.
     fn give(&mut self, node: &DeviceNode, container: &Container) {
-        let given = container.given_devices().any(|d| is_same(d, node) && d.path == node.path)
+        let given = container.was_given_in_place(node)
             || self.edits.device_nodes.iter().any(|added| {
                 (added.major, added.minor, &added.path) == (node.major, node.minor, &node.path)
             });
@@ -254,8 +255,7 @@ impl Plan {
 
     /// A variable's value after the edits so far.
     fn env<'a>(&'a self, name: &str, container: &'a Container) -> Option<&'a str> {
-        let added =
-            self.edits.env.iter().rev().find_map(|e| e.strip_prefix(name)?.strip_prefix('='));
+        let added = Env::value_in(&self.edits.env, name);
         // What the container leaves unset, each task keeps from the job.
         let tasks = || {
             container

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use gpushim_cdi::Mount;
 
 use super::{Inputs, Plan};
-use crate::allocation::pod;
+use crate::container::pod;
 
 pub(super) fn add(plan: &mut Plan, inputs: &Inputs, has_gpu: bool) -> Result<()> {
     let Inputs { container, config, request, inventory, .. } = *inputs;

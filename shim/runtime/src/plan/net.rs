@@ -119,7 +119,13 @@ fn attach(
             words::join(config.cni_dirs.iter().map(|dir| dir.display()), ", ")
         )
     })?;
+    ensure!(
+        wanted != "whereabouts" || inputs.pod.is_some(),
+        "whereabouts leases addresses only to pods; give {name} a subnet in {file}, or {HOST_NETWORK}"
+    );
+    let namespace = inputs.container.bundle.namespace("network").map(|joined| joined.path.clone());
     Ok(Attachment {
+        pinned_at: namespace.filter(|path| path.is_absolute() && !path.starts_with("/proc")),
         name: child_name(parent, present, chosen),
         parent: name.clone(),
         mode: listed.mode,

@@ -12,7 +12,7 @@ use crate::node::rdma::RdmaDevice;
 /// fabrics cannot reach each other: the one that PCIe ties to the GPUs, else the one with a device
 /// for each, else InfiniBand. A NUMA node says nothing here, as a management NIC is in one too.
 ///
-/// The result depends on the node alone, never on who else is running.
+/// The result depends on the node and on `devices`, never on who else is running.
 pub fn pair<'a>(
     gpus: &[Place],
     devices: &[&'a RdmaDevice],
@@ -21,21 +21,20 @@ pub fn pair<'a>(
     let candidates = layers.into_iter().map(|layer| {
         let mut fabric = devices.to_vec();
         fabric.retain(|device| device.link_layer() == Some(layer));
-        // A card's virtual functions are there to be handed to others.
-        if fabric.iter().any(|device| !device.is_virtual) {
-            fabric.retain(|device| !device.is_virtual);
-        }
+        let cards = fabric.iter().filter(|device| !device.is_virtual).count();
+        let enough = if cards > 0 { cards } else { fabric.len() } >= gpus.len();
         let pairs = pair_off(gpus, &fabric);
         let at_least = |level| pairs.iter().filter(|(_, closeness)| *closeness >= level).count();
         let nearness = [Closeness::Switch(0), Closeness::HostBridge].map(at_least);
-        ((nearness, fabric.len() >= gpus.len(), layer), pairs)
+        ((nearness, enough, layer), pairs)
     });
     let pairs = candidates.max_by_key(|(rank, _)| *rank).into_iter().flat_map(|(_, pairs)| pairs);
     gpus.iter().zip(pairs).filter_map(|(gpu, pair)| Some((gpu.address?, pair))).collect()
 }
 
-/// Among equally near devices a GPU takes the fastest, as a slower one is most often the storage
-/// fabric's; then the least used; and then the first in PCI order.
+/// Among equally near devices a GPU takes a card, as its virtual functions are there to be handed to
+/// others; then the fastest, as a slower one is most often the storage fabric's; then the least used;
+/// and then the first in PCI order.
 fn pair_off<'a>(gpus: &[Place], devices: &[&'a RdmaDevice]) -> Vec<(&'a RdmaDevice, Closeness)> {
     let nearest = |gpu: &Place| devices.iter().map(|device| gpu.closeness(&device.place)).max();
     // A GPU with a device on its own switch chooses before one that only shares its NUMA node.
@@ -47,7 +46,8 @@ fn pair_off<'a>(gpus: &[Place], devices: &[&'a RdmaDevice]) -> Vec<(&'a RdmaDevi
     for gpu in turns {
         let closeness = |device: usize| gpus[gpu].closeness(&devices[device].place);
         let best = (0..devices.len()).min_by_key(|device| {
-            (Reverse((closeness(*device), devices[*device].rate())), users[*device])
+            let rank = (closeness(*device), !devices[*device].is_virtual, devices[*device].rate());
+            (Reverse(rank), users[*device])
         });
         if let Some(device) = best {
             users[device] += 1;

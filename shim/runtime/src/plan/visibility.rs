@@ -95,7 +95,9 @@ pub(super) fn hide_other_gpus(
     }
 
     // vLLM and others cannot read a UUID here, so one is used only where an ordinal is ambiguous.
-    let by_uuid = under_mps || open.iter().any(|gpu| all[*gpu].facts.mig.is_some());
+    let by_uuid = under_mps
+        || inventory.failure().is_some()
+        || open.iter().any(|gpu| all[*gpu].facts.mig.is_some());
     let mut named: Vec<(usize, OwnGpu)> = Vec::new();
     for (ordinal, gpu) in open.iter().enumerate().filter(|(_, gpu)| own.contains(gpu)) {
         let uuid = all[*gpu].facts.uuid.clone();

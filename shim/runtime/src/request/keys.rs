@@ -7,8 +7,8 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use gpushim_config::words;
 
 use super::{Asked, Scope, origin};
-use crate::allocation::pod;
 use crate::container::Container;
+use crate::container::pod;
 
 const PREFIX: &str = "gpushim/";
 pub(super) const NAMES: [&str; 5] = ["gpus", "peers", "rdma", "net", "mps"];

@@ -6,19 +6,20 @@ mod vendor;
 use std::collections::HashSet;
 use std::fmt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gpushim_cdi::QualifiedName;
 use gpushim_cdi::bundle::Env;
 use gpushim_config::{Config, Gpus, Mps, Net, Peers, Rdma, words};
 
 use self::keys::Keys;
-pub use self::vendor::{Extra, VendorRdma, is_vendor_variable, variable_of};
-use crate::allocation::{job::Job, pod};
-use crate::container::Container;
+pub use self::vendor::{Extra, VendorRdma, asks_for_nvidia, is_vendor_variable};
+use crate::allocation::job::Job;
+use crate::container::{Container, pod};
 use crate::node::gpu::Vendor;
 use crate::specs::GPU_KIND;
 
 const CDI_PREFIX: &str = "cdi.k8s.io/";
+const MAX_CDI_NAMES: usize = 4096;
 
 /// A value, and where it came from in the user's own words: `gpushim/gpus=0,1`.
 #[derive(Clone, Debug, PartialEq)]
@@ -99,7 +100,7 @@ impl Request {
 
     /// An annotation beats each of them.
     fn read_vendor_variables(&mut self, container: &Container) -> Result<()> {
-        if self.gpus.is_none() && !self.cdi.iter().any(names_gpu) {
+        if self.gpus.is_none() && !self.cdi.iter().any(is_gpu_kind) {
             match vendor::visible_devices(container)? {
                 Some(visible) => {
                     self.vendor = visible.gpus.is_some().then_some(visible.vendor);
@@ -117,7 +118,7 @@ impl Request {
         let wants_gpus = self.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None)
             || self.vendor_gpus.is_some()
             || self.held_gpus
-            || self.cdi.iter().any(names_gpu);
+            || self.cdi.iter().any(is_gpu_kind);
         if wants_gpus {
             self.extras = vendor::extras(container)?;
         }
@@ -152,17 +153,21 @@ pub(crate) fn cdi_names(container: &Container) -> Result<Vec<QualifiedName>> {
             let parse = || words::split(value)?.into_iter().map(str::parse).collect();
             let parsed: Result<Vec<_>> = parse();
             names.extend(parsed.with_context(|| key.clone())?);
+            ensure!(
+                names.len() <= MAX_CDI_NAMES,
+                "the annotations hold over {MAX_CDI_NAMES} CDI names; name fewer"
+            );
         }
     }
     Ok(names)
 }
 
-pub(crate) fn names_gpu(name: &QualifiedName) -> bool {
-    Vendor::ALL.iter().any(|vendor| name.kind.ends_with(vendor.kind())) || name.kind == GPU_KIND
+pub(crate) fn is_gpu_kind(name: &QualifiedName) -> bool {
+    Vendor::behind(name).is_some() && name.kind.ends_with("/gpu") || name.kind == GPU_KIND
 }
 
 /// `name=value` for a message, with a long value cut short.
-pub(crate) fn origin(name: &str, value: &str) -> String {
+fn origin(name: &str, value: &str) -> String {
     let value = value.trim();
     match value.char_indices().nth(100) {
         Some((end, _)) => format!("{name}={}...", &value[..end]),

@@ -40,11 +40,15 @@ pub(super) struct VisibleDevices {
     pub cdi: Vec<QualifiedName>,
 }
 
-pub fn variable_of(vendor: Vendor) -> &'static str {
+fn variable_of(vendor: Vendor) -> &'static str {
     match vendor {
         Vendor::Nvidia => "NVIDIA_VISIBLE_DEVICES",
         Vendor::Amd => "AMD_VISIBLE_DEVICES",
     }
+}
+
+pub fn asks_for_nvidia(container: &Container) -> Result<bool> {
+    Ok(read(container, variable_of(Vendor::Nvidia))?.is_some())
 }
 
 pub fn is_vendor_variable(name: &str) -> bool {

@@ -10,8 +10,8 @@ use elf::note::Note;
 use elf::{ElfStream, ParseError};
 use serde::Deserialize;
 
-use crate::hook::image::{Root, path_of};
 use crate::plan::DriverMount;
+use crate::rootfs::{Root, path_of};
 
 const MAX_FILES: usize = 256;
 const MAX_LIBRARY_BYTES: u64 = 1 << 30;
@@ -79,7 +79,7 @@ pub fn supported_drivers(library: impl Read + Seek) -> Result<Option<Vec<u32>>, 
 fn read_note(mut elf: ElfStream<AnyEndian, impl Read + Seek>) -> Option<Vec<u32>> {
     #[derive(Deserialize)]
     struct Description {
-        #[serde(rename = "Driver")]
+        #[serde(rename = "driver", alias = "Driver")]
         drivers: Vec<u32>,
     }
     let section = *elf.section_header_by_name(".note.cuda.fwd_compatibility").ok()??;

@@ -11,9 +11,9 @@ use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{UnlinkatFlags, symlinkat, unlinkat};
 
 use super::Cover;
-use crate::hook::image::Root;
 use crate::node::nvidia::Library;
 use crate::plan::DriverMount;
+use crate::rootfs::Root;
 
 const FIRMWARE: &str = "/lib/firmware/nvidia";
 

@@ -8,9 +8,9 @@ use anyhow::{Context, Result};
 use gpushim_cdi::files::{self, Access};
 
 use super::Cover;
-use crate::hook::image::Root;
-use crate::hook::loader_cache::{self, Entry, LoaderCache};
 use crate::plan::DriverMount;
+use crate::rootfs::Root;
+use crate::rootfs::loader_cache::{self, Entry, LoaderCache};
 
 const CONFIG: &str = "/etc/ld.so.conf";
 /// Sorts before the `00-compat` and `000_cuda` files of CUDA's images.

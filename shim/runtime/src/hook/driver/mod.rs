@@ -18,9 +18,9 @@ use nix::sys::stat::{Mode, umask};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
 use self::folder::Folder;
-use super::image::{Root, path_of};
 use crate::node::nvidia::PROC;
 use crate::plan::DriverMount;
+use crate::rootfs::{Root, path_of};
 
 /// The mounts that complete a driver whose folder is laid out and whose image is prepared.
 pub struct Mounts {

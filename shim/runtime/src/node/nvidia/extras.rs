@@ -5,14 +5,13 @@ use gpushim_cdi::{ContainerEdits, DeviceNode, Mount};
 use gpushim_config::Config;
 
 use super::{Nodes, PROC};
-use crate::node::{attribute, names_in};
 use crate::request::Extra;
+use crate::sys::{attribute, names_in};
 
 const IMEX: &str = "nvidia-caps-imex-channels";
 
 /// Empty where the node has no such thing.
-pub fn read(extra: &Extra, config: &Config) -> Result<ContainerEdits> {
-    let nodes = Nodes::new(config);
+pub fn read(extra: &Extra, nodes: &Nodes, config: &Config) -> Result<ContainerEdits> {
     let starting_with = |dir: &str, prefix: &str, driver: &str| -> Result<Vec<DeviceNode>> {
         let names =
             names_in(nodes.dir.join(dir)).into_iter().filter(|name| name.starts_with(prefix));
@@ -28,8 +27,8 @@ pub fn read(extra: &Extra, config: &Config) -> Result<ContainerEdits> {
         Extra::Nvswitch => starting_with("", "nvidia-nvswitch", "nvidia-nvswitch")?,
         Extra::ImexChannels(None) => starting_with(&format!("{IMEX}/"), "channel", IMEX)?,
         Extra::ImexChannels(Some(ids)) => ids.iter().map(channel).collect::<Result<_>>()?,
-        Extra::MigConfig => mig_capability(&nodes, "config", 0o400)?,
-        Extra::MigMonitor => mig_capability(&nodes, "monitor", 0o444)?,
+        Extra::MigConfig => mig_capability(nodes, "config", 0o400)?,
+        Extra::MigMonitor => mig_capability(nodes, "monitor", 0o444)?,
     };
     let mut mounts = Vec::new();
     if *extra == Extra::Gds && !device_nodes.is_empty() {

@@ -4,17 +4,20 @@ pub mod cache;
 pub mod extras;
 pub mod mps;
 mod nodes;
+mod stamp;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gpushim_cdi::Mount;
-use gpushim_config::Config;
+use gpushim_config::{Config, PciAddress};
 use serde::{Deserialize, Serialize};
 
+use self::cache::Known;
 pub use self::nodes::Nodes;
+use super::drm_nodes;
 use super::gpu::{Driver, Gpu, GpuFacts};
-use super::{can_open, can_read, drm_nodes, live_node};
+use crate::sys::{attribute, can_open, can_read, names_in};
 
 /// Where the kernel's driver describes itself.
 pub const PROC: &str = "/proc/driver/nvidia";
@@ -28,6 +31,10 @@ pub struct Discovery {
     pub files: DriverFiles,
     /// Folders that change when a part of the driver is installed or removed.
     pub watched: Vec<PathBuf>,
+    /// Why a GPU is left out, where one has failed.
+    pub failure: Option<String>,
+    /// A GPU is in MIG mode with no instances, and can leave it with no trace outside NVML.
+    pub unsettled: bool,
 }
 
 /// The driver's user-space half.
@@ -62,30 +69,40 @@ pub fn is_loaded() -> bool {
     Path::new(PROC).join("version").exists()
 }
 
+/// The GPUs that the kernel lists, in PCI order.
+fn listed() -> Vec<PciAddress> {
+    let names = names_in(format!("{PROC}/gpus"));
+    let mut slots: Vec<_> = names.iter().filter_map(|name| PciAddress::parse(name)).collect();
+    slots.sort();
+    slots
+}
+
+/// As `listed`, without those that `NVreg_ExcludedGpus` keeps from everyone.
+pub fn slots() -> Vec<PciAddress> {
+    let is_excluded = |slot: &PciAddress| {
+        let text = attribute(format!("{PROC}/gpus/{slot}/information")).unwrap_or_default();
+        text.lines().any(|line| line.starts_with("GPU Excluded:") && line.ends_with("Yes"))
+    };
+    listed().into_iter().filter(|slot| !is_excluded(slot)).collect()
+}
+
 pub fn is_gpu_name(node: &str) -> bool {
     node.strip_prefix("nvidia").is_some_and(|minor| minor.parse::<u8>().is_ok())
 }
 
-fn node_name(gpu: &GpuFacts) -> String {
-    format!("nvidia{}", gpu.minor)
-}
-
 pub(super) fn current(config: &Config) -> Result<(Vec<Gpu>, Option<Driver>)> {
-    let Some((discovery, slots)) = cache::load(config)? else { return Ok((Vec::new(), None)) };
     let nodes = Nodes::new(config);
-    let mut gpus = Vec::new();
-    for facts in discovery.gpus {
-        let node = live_node(&nodes.dir, &node_name(&facts))?;
+    let Some(Known { discovery, slots, gpu_nodes }) = cache::load(config, &nodes)? else {
+        return Ok((Vec::new(), None));
+    };
+    let mut gpus = Vec::with_capacity(gpu_nodes.len());
+    for (facts, node) in discovery.gpus.into_iter().zip(gpu_nodes) {
         if !can_open(node.on_host()) {
             continue;
         }
-        let (caps, display) = match &facts.mig {
-            Some(mig) => (nodes.of_mig_device(facts.minor, mig)?, Vec::new()),
-            None => {
-                let device = format!("/sys/bus/pci/devices/{}", facts.pci);
-                (Vec::new(), drm_nodes(&nodes.dir, device.as_ref()))
-            }
-        };
+        let caps = facts.mig.as_ref().map(|mig| nodes.of_mig_device(facts.minor, mig));
+        let (caps, display) =
+            (caps.transpose()?.unwrap_or_default(), drm_nodes(&nodes.dir, &facts));
         if caps.iter().all(|cap| can_read(cap.on_host())) {
             gpus.push(Gpu { facts, node, caps, display });
         }
@@ -96,6 +113,7 @@ pub(super) fn current(config: &Config) -> Result<(Vec<Gpu>, Option<Driver>)> {
         control_nodes: nodes.control()?,
         sockets: sockets(&config.driver_root),
         slots,
+        failure: discovery.failure,
     };
     Ok((gpus, Some(driver)))
 }

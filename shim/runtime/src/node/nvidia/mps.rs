@@ -10,7 +10,7 @@ use gpushim_config::Config;
 use nix::libc::EPROTOTYPE;
 
 use crate::container::Container;
-use crate::node::is_same_file;
+use crate::sys::is_same_file;
 
 #[derive(Clone, Debug)]
 pub struct Daemon {

@@ -15,7 +15,8 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::PROC;
 use crate::node::gpu::Mig;
-use crate::node::{attribute, live_node};
+use crate::node::live_node;
+use crate::sys::{attribute, programs_in};
 use crate::{state, subprocess};
 
 pub struct Nodes {
@@ -58,6 +59,18 @@ impl Nodes {
         nodes.extend(uvm("nvidia-uvm-tools", 1));
         nodes.extend(live_node(&self.dir, "nvidia-modeset"));
         Ok(nodes)
+    }
+
+    /// A headless host may load the module only when a program first needs it.
+    pub(crate) fn load_driver(&self) {
+        self.run("nvidia-modprobe", &[]);
+    }
+
+    /// Vulkan needs the node, and a container may not make it. A compute-only driver has none.
+    pub(super) fn offer_modeset(&self) {
+        if !self.dir.join("nvidia-modeset").exists() {
+            self.run("nvidia-modprobe", &["-m"]);
+        }
     }
 
     pub(super) fn of_mig_device(&self, gpu_minor: u32, mig: &Mig) -> Result<Vec<DeviceNode>> {
@@ -152,7 +165,7 @@ impl Nodes {
         let roots = [&self.driver_root, Path::new("/")];
         let dirs =
             roots.iter().flat_map(|root| ["usr/bin", "usr/sbin", "sbin"].map(|dir| root.join(dir)));
-        if let Some(path) = dirs.map(|dir| dir.join(program)).find(|path| path.is_file()) {
+        if let Some(path) = programs_in(dirs, program).next() {
             let mut command = Command::new(path);
             command.args(args).env_clear().current_dir("/");
             let _ = subprocess::run(&mut command, &[], Duration::from_secs(30));

@@ -1,5 +1,7 @@
 //! A root whose content is not trusted: every path is resolved inside it by the kernel.
 
+pub mod loader_cache;
+
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
