@@ -1,12 +1,13 @@
-//! Links the `gpushim` binary statically in a plain `cargo build`.
+//! Links the `gpushim` binary statically in a plain `cargo build`, with a start's code side by side.
 //!
 //! Dynamic linking would double the cost of a call, but `+crt-static` holds for a whole build, and
 //! `gpushimctl` must stay dynamic to load NVML. So each shared library that the standard library
 //! names is shadowed, for this binary alone, by a linker script that names its static archive.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+const START_CODE: &str = "start-code.ld";
 const C_LIBRARY: &str = "GROUP(-l:libc.a -l:libgcc.a -l:libgcc_eh.a)";
 
 fn main() -> io::Result<()> {
@@ -26,5 +27,23 @@ fn main() -> io::Result<()> {
     println!("cargo::rustc-link-arg-bin=gpushim=-static");
     // Relocating a position-independent build costs three times what all our code does in a call.
     println!("cargo::rustc-link-arg-bin=gpushim=-no-pie");
+    gather_start_code(&scripts.join("order.ld"))
+}
+
+/// A start runs a tenth of the code. Scattered, that costs a page fault for every 64 KB of the rest.
+fn gather_start_code(script: &Path) -> io::Result<()> {
+    println!("cargo::rerun-if-changed={START_CODE}");
+    // The default linkers read such a script, and gold and mold do not.
+    let flags = env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default();
+    let own_linker = flags.contains("link") || env::var_os("RUSTC_LINKER").is_some();
+    if own_linker || env::var("PROFILE").is_ok_and(|profile| profile != "release") {
+        return Ok(());
+    }
+    let sections = fs::read_to_string(START_CODE)?;
+    fs::write(
+        script,
+        format!("SECTIONS {{ .text.start : {{ {sections} }} }} INSERT AFTER .text;"),
+    )?;
+    println!("cargo::rustc-link-arg-bin=gpushim=-T{}", script.display());
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use gpushim::command::Runtime;
 use gpushim::command::line::CommandLine;
 use gpushim::container::Container;
@@ -48,14 +48,7 @@ const EXAMPLES: &str = "Examples:
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let mut container = match &args.bundle {
-        Some(dir) => {
-            let opened = Container::open(dir, &dir.join("config.json"))?;
-            opened
-                .context(
-                    "the bundle asks for nothing, in a form that is left to the runtime to judge",
-                )?
-                .0
-        }
+        Some(dir) => Container::open(dir)?,
         None => typical_container(args.host_network)?,
     };
     let flags = [

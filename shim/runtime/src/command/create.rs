@@ -6,15 +6,17 @@ use std::os::unix::fs::symlink;
 use anyhow::{Context, Error, Result, ensure};
 use gpushim_cdi::NodeType;
 use gpushim_cdi::bundle::Bundle;
-use gpushim_config::Config;
+use gpushim_config::{Config, Defaults};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::line::{CommandLine, Target};
 use super::runtime::Runtime;
 use crate::apply::apply;
-use crate::container::Container;
+use crate::container::{self, Container};
 use crate::plan::{Decision, Plan};
 use crate::record::{Record, Records};
-use crate::request::Request;
+use crate::request::{Request, may_ask};
 use crate::{resolve, subprocess};
 
 pub fn prepare(
@@ -35,7 +37,8 @@ pub fn prepare(
         records.remove(target.id);
     }
 
-    let Some((container, bundle)) = Container::open(target.bundle, &target.file)? else {
+    let has_defaults = config.defaults != Defaults::default() || config_error.is_some();
+    let Some((container, bundle)) = open_unless_silent(target, has_defaults)? else {
         return Ok(Vec::new());
     };
     let mut decisions = Vec::new();
@@ -67,12 +70,31 @@ pub fn prepare(
 
 /// A restore runs no hook that could bring the driver, and CRIU knows nothing of our mounts.
 pub fn check_restore(target: &Target, config: &Config) -> Result<()> {
-    let Some((container, _)) = Container::open(target.bundle, &target.file)? else { return Ok(()) };
+    let Some((container, _)) = open_unless_silent(target, false)? else { return Ok(()) };
     ensure!(
         resolve(&container, config)?.is_none_or(|plan| plan.changes_nothing()),
         "a container with devices from gpushim cannot be restored from a checkpoint; start it anew"
     );
     Ok(())
+}
+
+/// `None` for a bundle that asks for nothing. What else is wrong with it is the runtime's to judge.
+fn open_unless_silent(target: &Target, has_defaults: bool) -> Result<Option<(Container, Bundle)>> {
+    let bytes = container::read(&target.file)?;
+    let is_silent = !may_ask(&bytes) && is_json_object(&bytes);
+    if is_silent && !has_defaults {
+        return Ok(None);
+    }
+    match Container::parse(target.bundle, &target.file, bytes) {
+        Err(_) if is_silent => Ok(None),
+        opened => opened.map(Some),
+    }
+}
+
+/// As Go reads it: the first value counts, and strings need not be UTF-8.
+fn is_json_object(bytes: &[u8]) -> bool {
+    bytes.trim_ascii_start().starts_with(b"{")
+        && IgnoredAny::deserialize(&mut serde_json::Deserializer::from_slice(bytes)).is_ok()
 }
 
 fn edit(

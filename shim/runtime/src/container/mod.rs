@@ -10,12 +10,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use gpushim_cdi::bundle::{Bundle, Env, MAX_CONFIG_BYTES, View};
 use gpushim_cdi::files;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use self::devices::Devices;
 use crate::hook::toolkit;
-use crate::request;
 use crate::sys::in_user_namespace;
 
 #[derive(Clone, Debug, Default)]
@@ -42,19 +39,16 @@ impl Container {
         Ok(Self { bundle, dir, root, caller_env: caller_env(), remapped, ..Self::default() })
     }
 
-    /// Reads the configuration at `path`. `None` is one that asks for nothing in a form that we
-    /// cannot read, and that a runtime might: that is the runtime's to judge.
-    pub fn open(bundle_dir: &Path, path: &Path) -> Result<Option<(Self, Bundle)>> {
-        let context = || format!("cannot read the bundle's {}", path.display());
-        let bytes = files::read(path, MAX_CONFIG_BYTES).with_context(context)?;
-        let mut view = match View::parse(&bytes) {
-            Err(_) if is_json_object(&bytes) && !request::may_ask(&bytes, &caller_env()) => {
-                return Ok(None);
-            }
-            view => view.with_context(context)?,
-        };
-        let bundle = Bundle::new(path, bytes, &mut view).with_context(context)?;
-        Ok(Some((Self::new(view, bundle_dir)?, bundle)))
+    pub fn open(bundle_dir: &Path) -> Result<Self> {
+        let path = bundle_dir.join("config.json");
+        Ok(Self::parse(bundle_dir, &path, read(&path)?)?.0)
+    }
+
+    /// `bytes` is the content of the configuration at `path`.
+    pub(crate) fn parse(bundle_dir: &Path, path: &Path, bytes: Vec<u8>) -> Result<(Self, Bundle)> {
+        let mut view = View::parse(&bytes).with_context(|| cannot_read(path))?;
+        let bundle = Bundle::new(path, bytes, &mut view).with_context(|| cannot_read(path))?;
+        Ok((Self::new(view, bundle_dir)?, bundle))
     }
 
     /// Under Pyxis every task of a step joins the container that was built for the first.
@@ -85,8 +79,10 @@ fn caller_env() -> Env {
     Env(std::env::vars_os().map(entry).collect())
 }
 
-/// As Go reads it: the first value counts, and strings need not be UTF-8.
-fn is_json_object(bytes: &[u8]) -> bool {
-    bytes.trim_ascii_start().starts_with(b"{")
-        && IgnoredAny::deserialize(&mut serde_json::Deserializer::from_slice(bytes)).is_ok()
+pub(crate) fn read(config_json: &Path) -> Result<Vec<u8>> {
+    files::read(config_json, MAX_CONFIG_BYTES).with_context(|| cannot_read(config_json))
+}
+
+fn cannot_read(config_json: &Path) -> String {
+    format!("cannot read the bundle's {}", config_json.display())
 }

@@ -77,9 +77,7 @@ impl State {
     }
 
     fn container(&self) -> Result<Container> {
-        let dir = self.bundle.as_ref().context("the state names no bundle")?;
-        let opened = Container::open(dir, &dir.join("config.json"))?;
-        Ok(opened.context("cannot read the bundle's config.json")?.0)
+        Container::open(self.bundle.as_ref().context("the state names no bundle")?)
     }
 }
 

@@ -13,6 +13,10 @@ use crate::container::pod;
 const PREFIX: &str = "gpushim/";
 pub(super) const NAMES: [&str; 5] = ["gpus", "peers", "rdma", "net", "mps"];
 
+pub(super) fn variable(name: &str) -> String {
+    ["GPUSHIM_", &name.to_ascii_uppercase()].concat()
+}
+
 /// For each key, every spelling of it that was given.
 pub(super) struct Keys<'a>(HashMap<&'static str, Vec<Asked<&'a str>>>);
 
@@ -51,7 +55,7 @@ impl<'a> Keys<'a> {
             if keys.contains_key(name) {
                 continue;
             }
-            let variable = format!("GPUSHIM_{}", name.to_ascii_uppercase());
+            let variable = variable(name);
             let is_set = |value: &&str| !value.trim().is_empty();
             if let Some(value) = container.caller_env.get(&variable).filter(is_set) {
                 keys.insert(name, vec![Asked { value, origin: origin(&variable, value) }]);

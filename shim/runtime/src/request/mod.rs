@@ -1,6 +1,7 @@
 //! What a container asks for: its annotations, the caller's variables and the vendors'.
 
 mod keys;
+mod signs;
 mod vendor;
 
 use std::collections::HashSet;
@@ -8,10 +9,10 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 use gpushim_cdi::QualifiedName;
-use gpushim_cdi::bundle::Env;
 use gpushim_config::{Config, Gpus, Mps, Net, Peers, Rdma, words};
 
 use self::keys::Keys;
+pub use self::signs::may_ask;
 pub use self::vendor::{Extra, VendorRdma, asks_for_nvidia, is_vendor_variable};
 use crate::allocation::job::Job;
 use crate::container::{Container, pod};
@@ -136,14 +137,6 @@ impl Request {
         };
         self.rdma.clone().or_else(default).filter(|rdma| rdma.value != Rdma::None)
     }
-}
-
-/// Whether a configuration that cannot be parsed might hold a request.
-pub fn may_ask(config_json: &[u8], caller_env: &Env) -> bool {
-    let text = [config_json, caller_env.0.join("\n").as_bytes()].concat().to_ascii_lowercase();
-    let mut signs = vec!["gpushim/".into(), "cdi.k8s.io".into(), "_visible_devices".into()];
-    signs.extend(keys::NAMES.map(|name| format!("gpushim_{name}")));
-    signs.iter().any(|sign: &String| memchr::memmem::find(&text, sign.as_bytes()).is_some())
 }
 
 pub(crate) fn cdi_names(container: &Container) -> Result<Vec<QualifiedName>> {

@@ -2,7 +2,7 @@
 //! over an image.
 
 use std::cmp::Ordering;
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 
 pub const PATH: &str = "/etc/ld.so.cache";
 /// Room for some 100,000 libraries.
@@ -67,8 +67,7 @@ impl<'a> LoaderCache<'a> {
         // Entries can all point at one long string, so a small file could stand for a huge one.
         let mut budget = 4 * file.len();
         let mut string = |offset: u32| {
-            let text = cache.get(offset as usize..)?;
-            let text = &text[..memchr::memchr(0, text)?];
+            let text = CStr::from_bytes_until_nul(cache.get(offset as usize..)?).ok()?.to_bytes();
             budget = budget.checked_sub(text.len())?;
             Some(text)
         };
