@@ -98,7 +98,7 @@ impl Registry {
                 ["json", "yaml", "yml"].iter().any(near)
             })
             .collect();
-        paths.sort();
+        paths.sort_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
         paths
     }
 

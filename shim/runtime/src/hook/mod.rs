@@ -99,13 +99,18 @@ impl Hook {
     }
 
     pub fn run(argument: &[u8]) -> Result<()> {
-        // Read even where it is not needed: a runtime may take an unread pipe for a failure.
-        let state = State::read();
+        let hook = serde_json::from_slice(argument).context("cannot read the hook's argument");
+        let outcome = hook.and_then(Self::carry_out);
+        // A runtime may take an unread pipe for a failure, and may be slow to write it.
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        outcome
+    }
 
-        match serde_json::from_slice(argument).context("cannot read the hook's argument")? {
+    fn carry_out(self) -> Result<()> {
+        match self {
             Self::Driver { root: Some(root), mount } => driver::install(&root, &mount),
             Self::Driver { root: None, mount } => {
-                driver::install(&state?.container()?.root, &mount)
+                driver::install(&State::read()?.container()?.root, &mount)
                     .context("if the driver has changed, run `gpushimctl generate` again")
             }
             Self::DriverInBundle { root, config } => {
@@ -120,7 +125,7 @@ impl Hook {
                 )
             }
             Self::Attach { records, interfaces, owner } => {
-                let State { id, pid, .. } = state?;
+                let State { id, pid, .. } = State::read()?;
                 let namespace = format!("/proc/{}/ns/net", pid.context("the state has no pid")?);
                 let owner =
                     owner.map(|owner| records.key(if owner.is_empty() { &id } else { &owner }));
@@ -131,7 +136,7 @@ impl Hook {
                 )
             }
             Self::Release { records, interfaces } => {
-                let id = state?.id;
+                let id = State::read()?.id;
                 records.remove(&id);
                 records.sweep(&id);
                 if interfaces {

@@ -8,9 +8,9 @@ mod loader;
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::{env, fs, io, thread};
+use std::{env, fs, io, panic, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::libc;
 use nix::mount::{MsFlags, mount};
@@ -47,24 +47,26 @@ pub fn prepare(
     umask(Mode::from_bits_truncate(0o022));
     // From here on a relative path is one in the driver's folder.
     env::set_current_dir(dir)?;
-    let folder = Folder::lay_out(driver, compat::find(image, driver).as_ref())?;
+    let compat = compat::find(image, driver);
+    let folder = Folder::lay_out(driver, compat.as_ref())?;
     let make = || {
         folder.make()?;
         let _ = links::add_for_dri(image, driver);
         folder.binds.iter().try_for_each(|(source, inner)| fill(source, inner))
     };
     // The two halves take equally long, and share no file.
-    let covers = thread::scope(|scope| {
-        let other = thread::Builder::new().spawn_scoped(scope, make);
-        let covers = prepare_image(image, driver, &folder.libraries);
-        match other {
-            Ok(other) => other.join().map_err(|_| anyhow!("a thread panicked"))?,
-            // The container's limit on processes holds already.
-            Err(_) => make(),
-        }
-        .and(covers)
-    })?;
-    Ok(Mounts { files: folder.binds, covers })
+    let (covers, made) = in_parallel(|| prepare_image(image, driver, &folder.libraries), make);
+    Ok(Mounts { covers: made.and(covers)?, files: folder.binds })
+}
+
+/// Where no thread can be started, as under the container's limit on processes, they run in turn.
+fn in_parallel<A, B: Send>(here: impl FnOnce() -> A, there: impl Fn() -> B + Sync) -> (A, B) {
+    thread::scope(|scope| {
+        let other = thread::Builder::new().spawn_scoped(scope, &there);
+        let first = here();
+        let second = other.map_or_else(|_| Ok(there()), thread::ScopedJoinHandle::join);
+        (first, second.unwrap_or_else(|cause| panic::resume_unwind(cause)))
+    })
 }
 
 fn prepare_image(image: &Root, driver: &DriverMount, libraries: &[PathBuf]) -> Result<Vec<Cover>> {
