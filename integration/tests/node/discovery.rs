@@ -132,8 +132,10 @@ fn a_confined_caller_counts_its_own_gpus_and_leaves_the_nodes_inventory_alone() 
 fn a_failed_gpu_stops_only_requests_that_it_could_mislead() {
     on_node(Pairs4, || {
         let mut machine = Pairs4.machine();
+        asking("gpus=all")?.run()?;
         machine.gpus[1].lost = true;
         driver::describe(&machine)?;
+        assert_has(&run("gpushimctl discover")?, "warning: NVML cannot read GPU 1");
         for name in [&machine.gpus[2].uuid, &machine.gpus[2].pci] {
             assert_eq!(asking(&format!("gpus={name}"))?.probe()?.cuda, uuids(Pairs4, &[2]));
         }
@@ -197,6 +199,11 @@ fn the_first_container_loads_the_driver_and_gets_the_modeset_node() {
         run("mv /proc/driver/nvidia/version /dev/nvidia-modeset /run")?;
         let script = "#!/bin/sh\ncase $* in\n'') /bin/mv /run/version /proc/driver/nvidia;;\n-m) /bin/mv /run/nvidia-modeset /dev;;\nesac";
         write_program("/usr/bin/nvidia-modprobe", script)?;
+        let idle_pod = asking("gpus=0")?;
+        assert_refused(
+            idle_pod.annotate("io.kubernetes.cri.sandbox-uid", "a")?,
+            "no NVIDIA driver",
+        )?;
         assert_eq!(
             asking("gpus=0")?.script("test -c /dev/nvidia-modeset && probe")?.probe()?.cuda,
             uuids(Pairs4, &[0])

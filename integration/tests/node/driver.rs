@@ -163,3 +163,27 @@ fn the_driver_is_installed_where_the_hook_may_start_no_thread() {
         Ok(())
     });
 }
+
+#[test]
+fn x_modules_are_at_the_hosts_path_too_and_leave_another_distributions_links_in_place() {
+    on_node(Pairs4, || {
+        let module = driver::library_dir(Path::new("/")).join("nvidia/xorg/nvidia_drv.so");
+        write(&module, "module\n")?;
+        let root = scratch_dir("image")?;
+        image::add_program(&root, &on_path("busybox").context("no busybox")?, "bin/sh")?;
+        write(root.join("usr/lib64/libc.so.6"), "")?;
+        fs::create_dir(root.join("etc"))?;
+        let bundle = Bundle::new(&root)?;
+        let script = format!(
+            "read a <{}; read b </usr/lib/xorg/modules/drivers/nvidia_drv.so; echo $a $b",
+            module.display()
+        );
+        bundle.ask("gpus=0")?.script(&script)?;
+        for _restart in 0..2 {
+            assert_eq!(bundle.run()?, "module module\n");
+            assert!(bundle.root().join("usr/lib64/libcuda.so").is_symlink());
+            assert!(!driver::library_dir(&bundle.root()).join("libcuda.so").is_symlink());
+        }
+        Ok(())
+    });
+}

@@ -24,6 +24,7 @@ use crate::allocation::Allocation;
 use crate::allocation::pod::Pod;
 use crate::container::Container;
 use crate::node::Inventory;
+use crate::node::nvidia::Nodes;
 use crate::plan::{Inputs, Plan};
 use crate::request::Request;
 use crate::specs::SpecDevices;
@@ -40,7 +41,13 @@ pub fn resolve(container: &Container, config: &Config) -> Result<Option<Plan>> {
         return Ok(None);
     }
     let specs = SpecDevices::load(&request, config)?;
-    let inventory = Inventory::current(&request, &specs, container, config)?;
+    let read_node = || Inventory::current(&request, &specs, container, config);
+    let mut inventory = read_node()?;
+    // A pod with no claim to a GPU must not undo an operator's unloading of the driver.
+    if inventory.lacks_nvidia_driver && pod.as_ref().is_none_or(Pod::may_have_gpus) {
+        Nodes::new(config).load_driver();
+        inventory = read_node()?;
+    }
     let allocation = Allocation::of(container, pod.as_ref(), &inventory)?;
     let inputs = Inputs {
         container,

@@ -33,10 +33,12 @@ proptest! {
         step in 1..200usize,
     ) {
         let env: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        let text = escaped(&json!({ "annotations": annotations, "process": { "env": env } }).to_string(), step);
-        let mut container = Container::default();
-        container.bundle = View::parse(text.as_bytes()).unwrap();
-        let is_silent = Request::read(&container, &Config::default()).is_ok_and(|request| request.is_none());
-        prop_assert!(is_silent || may_ask(text.as_bytes()), "{}", text);
+        let plain = json!({ "annotations": annotations, "process": { "env": env } }).to_string();
+        for text in [escaped(&plain, step), plain.replace('/', r"\/"), plain] {
+            let mut container = Container::default();
+            container.bundle = View::parse(text.as_bytes()).unwrap();
+            let is_silent = Request::read(&container, &Config::default()).is_ok_and(|request| request.is_none());
+            prop_assert!(is_silent || may_ask(text.as_bytes()), "{}", text);
+        }
     }
 }

@@ -108,9 +108,26 @@ impl Rig {
     ) -> Result<f64> {
         let bundle = self.bundle()?;
         let taken = self.create_and_start(who, behind, ask(&bundle)?)?;
+        self.remove(who, behind, bundle).map(|()| taken)
+    }
+
+    /// As `start` for 8 GPUs, on a bundle that gpushim edited beforehand. `shim` stands in front of
+    /// runc, and the driver hook does nothing.
+    pub fn start_without_our_work(&self, shim: &str) -> Result<f64> {
+        let bundle = self.bundle()?;
+        self.create(Who::Gpushim, IDLE, bundle.env(ALL_GPUS)?)?.succeed()?;
+        bundle.edit(|config| config["hooks"]["createContainer"][0]["path"] = IDLE.into())?;
+        let create = self.create(Who::Bare, "runc", &bundle)?;
+        let start = self.command(Who::Bare, "runc", &["start", &bundle.id])?;
+        let taken =
+            time(&mut with_program(shim, &create))? + time(&mut with_program(shim, &start))?;
+        self.remove(Who::Bare, "runc", bundle).map(|()| taken)
+    }
+
+    fn remove(&self, who: Who, behind: &str, bundle: Bundle) -> Result<()> {
         let mut delete = self.command(who, behind, &["delete", &bundle.id])?;
         wait_until("the container is deleted", || delete.succeed().is_ok())?;
-        bundle.remove().map(|()| taken)
+        bundle.remove()
     }
 
     /// Returns a function that gives the `create` of one bundle, as new each time, with `IDLE` behind it.

@@ -14,6 +14,8 @@ use serde_json::json;
 use crate::measure::{Table, Who, time};
 use crate::rig::{ALL_GPUS, Rig, peak, with_program};
 
+/// A static program that only execs runc: the least that any shim can add.
+const FLOOR: &str = "/usr/local/bin/floor";
 pub const WITHOUT_PEER: &[Who] = &[Who::Bare, Who::Gpushim];
 
 pub fn run(rig: &Rig, table: &Table) -> Result<()> {
@@ -26,14 +28,14 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
         "int execv(); int main(int count, char **args) {{ return execv({:?}, args); }}",
         rig.programs[0]
     );
-    compile("cc -O2 -static", &floor, Path::new("/usr/local/bin/floor"))?;
+    compile("cc -O2 -static", &floor, Path::new(FLOOR))?;
     table.row(
         "The same, with a static C program that only execs in gpushim's place",
         500,
         WITHOUT_PEER,
         |who| match who {
             Who::Bare => time(&mut state(who)?),
-            _ => time(&mut with_program("/usr/local/bin/floor", &state(Who::Bare)?)),
+            _ => time(&mut with_program(FLOOR, &state(Who::Bare)?)),
         },
     )?;
     table.row("`exec` in an 8-GPU container", 100, everyone, |who| {
@@ -58,7 +60,7 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
         table,
         "`create` alone, a CDI name among 100 spec files",
         everyone,
-        10,
+        50,
         ask_by_name,
     )?;
     fs::remove_dir_all("/etc/cdi")?;
@@ -71,6 +73,11 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
     })?;
     table.row("Start, 8 GPUs", 150, everyone, |who| {
         rig.start(who, "runc", |bundle| bundle.env(ALL_GPUS))
+    })?;
+    let case = "The same, with that C program for the shim and an empty one for the hook";
+    table.row(case, 150, WITHOUT_PEER, |who| match who {
+        Who::Bare => rig.start(who, "runc", |bundle| bundle.env(ALL_GPUS)),
+        _ => rig.start_without_our_work(FLOOR),
     })?;
     for (case, requests) in [
         ("Start, 2 GPUs, 6 peers, InfiniBand", "gpus=0,1 peers=nvlink rdma=nearest"),

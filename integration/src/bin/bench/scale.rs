@@ -30,6 +30,17 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
             bundle.edit(|config| config["process"]["env"] = json!(variables))?.env(ALL_GPUS)
         })?;
     }
+    for count in [100, 1000] {
+        let device = |minor| json!({ "path": format!("/dev/other{minor}"), "type": "c", "major": 240, "minor": minor });
+        let rule = |minor| json!({ "allow": true, "type": "c", "major": 240, "minor": minor, "access": "rwm" });
+        row(format!("8 GPUs, {count} other devices in the bundle"), &|bundle| {
+            let add = |config: &mut Value| {
+                config["linux"]["devices"] = (0..count).map(device).collect();
+                config["linux"]["resources"]["devices"] = (0..count).map(rule).collect();
+            };
+            bundle.edit(add)?.env(ALL_GPUS)
+        })?;
+    }
     for entries in [100, 1000] {
         write_record(entries)?;
         row(format!("8 GPUs, a kubelet record of {entries} entries"), &in_pod)?;

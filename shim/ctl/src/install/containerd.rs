@@ -36,7 +36,7 @@ pub fn plan(setup: &Setup) -> Result<(Vec<Change>, Vec<String>)> {
         Glob::new(&pattern.to_string_lossy()).matches(&setup.config.to_string_lossy())
     });
     let is_imported = is_imported && setup.config != Path::new(MAIN_FILE);
-    let importers_version = main["version"].as_u64().filter(|_| is_imported);
+    let importers_version = main["version"].as_u64().filter(|version| is_imported && *version >= 2);
     let version = match own["version"].as_u64() {
         Some(version @ 2..) => version,
         // containerd 1 and 2 both read version 2.
@@ -106,10 +106,11 @@ fn runtime_entry(setup: &Setup, cri: &Key, documents: &[Value]) -> Value {
     let (runtimes, ours) = (cri.join(&["runtimes"]), cri.join(&["runtimes", setup.name]));
     let last = |key: Key| key.last_in(documents);
     let default = last(cri.join(&["default_runtime_name"])).and_then(Value::as_str);
-    // containerd 2 merges the files key by key.
+    // Version 3's files are merged key by key, and containerd 1 takes the last one's entry.
+    let combine = if *cri == cri_key(2) { |_, later| later } else { merge };
     let merged = |name: &str| {
         let entries = documents.iter().map(|document| runtimes.join(&[name]).get(document));
-        entries.filter(|entry| entry.is_object()).cloned().reduce(merge)
+        entries.filter(|entry| entry.is_object()).cloned().reduce(combine)
     };
     let mut models = default.into_iter().chain(["runc"]).filter_map(merged);
     let model = models

@@ -1,5 +1,6 @@
 //! A Slurm or Flux job, which names its GPUs in `CUDA_VISIBLE_DEVICES` or `ROCR_VISIBLE_DEVICES`.
 
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -11,7 +12,6 @@ use crate::container::Container;
 use crate::container::pod;
 use crate::node::Inventory;
 use crate::node::gpu::Vendor;
-use crate::sys::attribute;
 
 /// The second is where slurmd keeps a configuration that it fetches.
 const SLURM_FILES: [&str; 2] = ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"];
@@ -44,11 +44,7 @@ impl<'a> Job<'a> {
         let schedules_gpus = || {
             // Not the bundle's value: an image must not choose a file for root to read.
             let files = container.caller_env.get("SLURM_CONF").into_iter().chain(SLURM_FILES);
-            files
-                .into_iter()
-                .map(Path::new)
-                .find(|file| file.exists())
-                .is_some_and(|file| lists_gpus(file, 0))
+            files.into_iter().find_map(|file| lists_gpus(file.as_ref(), 0)).unwrap_or(false)
         };
         self.env.get("SLURM_JOB_ID").is_some()
             && self.visible(Vendor::Nvidia).is_none()
@@ -98,21 +94,22 @@ impl<'a> Job<'a> {
     }
 }
 
-/// Whether a `slurm.conf`, or a file that it includes, has GPUs among its `GresTypes`.
-fn lists_gpus(file: &Path, depth: u32) -> bool {
+/// Whether a `slurm.conf`, or a file that it includes, has GPUs among its `GresTypes`. `None` if it
+/// cannot be read.
+fn lists_gpus(file: &Path, depth: u32) -> Option<bool> {
     const MAX_DEPTH: u32 = 4;
-    attribute(file).unwrap_or_default().lines().any(|line| {
+    Some(String::from_utf8_lossy(&fs::read(file).ok()?).lines().any(|line| {
         let setting = line.split('#').next().unwrap_or_default();
         let words = setting.split(|c: char| c.is_whitespace() || "=,\"".contains(c));
         let mut words = words.filter(|word| !word.is_empty());
         match &*words.next().unwrap_or_default().to_ascii_lowercase() {
             "grestypes" => words.any(|kind| kind.eq_ignore_ascii_case("gpu")),
-            "include" if depth < MAX_DEPTH => words
-                .next()
-                .is_some_and(|name| lists_gpus(&file.with_file_name("").join(name), depth + 1)),
+            "include" if depth < MAX_DEPTH => words.next().is_some_and(|name| {
+                lists_gpus(&file.with_file_name("").join(name), depth + 1) == Some(true)
+            }),
             _ => false,
         }
-    })
+    }))
 }
 
 pub fn is_in(env: &Env) -> bool {

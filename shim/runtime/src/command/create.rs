@@ -29,11 +29,10 @@ pub fn prepare(
     let records = Records::under(line.root);
     let earlier = records.as_ref().ok().filter(|records| records.has(target.id));
     // The runtime will refuse an ID that is in use, and that container's record must stay as it is.
+    // The bundle is edited all the same, as the container may be deleted meanwhile.
     let is_in_use = || runtime.state(target.id, line.root).is_some();
-    if earlier.is_some() && is_in_use() {
-        return Ok(Vec::new());
-    }
-    if let Some(records) = earlier {
+    let keeps_record = earlier.is_some() && is_in_use();
+    if let Some(records) = earlier.filter(|_| !keeps_record) {
         records.remove(target.id);
     }
 
@@ -53,13 +52,12 @@ pub fn prepare(
     let plan = resolve(&container, config)?.unwrap_or_default();
     if plan.changes_nothing() {
         bundle.restore().with_context(|| cannot_write(&bundle))?;
-    } else if runtime.may_know(target.id, line.root) && is_in_use() {
-        return Ok(Vec::new());
     } else {
         runtime.check(&plan)?;
         let record =
             Record::new(target.id, (&runtime.0, line.root), &plan, &container, bundle.path())?;
-        edit(&record, &plan, &container, &bundle, &records?)?;
+        let is_new = !(keeps_record || runtime.may_know(target.id, line.root) && is_in_use());
+        edit(is_new.then_some(&record), &plan, &container, &bundle, &records?)?;
         if line.systemd_cgroup {
             link_for_systemd(&plan);
         }
@@ -70,7 +68,10 @@ pub fn prepare(
 
 /// A restore runs no hook that could bring the driver, and CRIU knows nothing of our mounts.
 pub fn check_restore(target: &Target, config: &Config) -> Result<()> {
-    let Some((container, _)) = open_unless_silent(target, false)? else { return Ok(()) };
+    let Some((container, _)) = open_unless_silent(target, config.defaults != Defaults::default())?
+    else {
+        return Ok(());
+    };
     ensure!(
         resolve(&container, config)?.is_none_or(|plan| plan.changes_nothing()),
         "a container with devices from gpushim cannot be restored from a checkpoint; start it anew"
@@ -98,7 +99,7 @@ fn is_json_object(bytes: &[u8]) -> bool {
 }
 
 fn edit(
-    record: &Record,
+    record: Option<&Record>,
     plan: &Plan,
     container: &Container,
     bundle: &Bundle,
@@ -110,11 +111,11 @@ fn edit(
         anyhow::Ok(document)
     };
     let document = edited().with_context(|| format!("cannot edit {}", bundle.path().display()))?;
-    records.write(&record.id, record)?;
+    record.iter().try_for_each(|record| records.write(&record.id, record))?;
     bundle
         .save(document)
         .with_context(|| cannot_write(bundle))
-        .inspect_err(|_| records.remove(&record.id))
+        .inspect_err(|_| record.iter().for_each(|record| records.remove(&record.id)))
 }
 
 fn cannot_write(bundle: &Bundle) -> String {

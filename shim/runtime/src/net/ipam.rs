@@ -73,7 +73,7 @@ impl Lease {
     }
 
     pub fn take(&self, namespace: &Path) -> Result<Granted> {
-        let granted: Granted = serde_json::from_slice(&self.call("ADD", namespace)?)
+        let granted: Granted = serde_json::from_slice(&self.call("ADD", namespace, PATIENCE)?)
             .with_context(|| format!("{} gave no CNI result", self.plugin.display()))?;
         ensure!(!granted.ips.is_empty(), "{} gave no address", self.plugin.display());
         Ok(granted)
@@ -85,11 +85,11 @@ impl Lease {
     }
 
     /// Succeeds also where the lease was never taken.
-    pub fn free(&self) -> Result<()> {
-        self.call("DEL", Path::new("")).map(drop)
+    pub fn free(&self, patience: Duration) -> Result<()> {
+        self.call("DEL", Path::new(""), patience).map(drop)
     }
 
-    fn call(&self, verb: &str, namespace: &Path) -> Result<Vec<u8>> {
+    fn call(&self, verb: &str, namespace: &Path, patience: Duration) -> Result<Vec<u8>> {
         let mut command = Command::new(&self.plugin);
         command
             .env_clear()
@@ -101,7 +101,7 @@ impl Lease {
             .env("CNI_IFNAME", &self.interface)
             .env("CNI_NETNS", namespace)
             .env("CNI_PATH", self.plugin.parent().unwrap_or(Path::new("/")));
-        let output = subprocess::run(&mut command, &serde_json::to_vec(&self.network)?, PATIENCE)?;
+        let output = subprocess::run(&mut command, &serde_json::to_vec(&self.network)?, patience)?;
         if !output.status.success() {
             let (cause, details) = match serde_json::from_slice(&output.stdout) {
                 Ok(Refused { msg, details }) => (msg, details.unwrap_or_default()),

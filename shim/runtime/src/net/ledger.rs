@@ -20,6 +20,8 @@ use crate::state;
 use crate::sys::{attribute, names_in};
 
 const FORMAT: u32 = 1;
+/// For freeing a lease where there will be another try.
+const RETRY_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -129,7 +131,7 @@ impl Ledger {
         let links = self.dir.join("links");
         let ends = |entry: &Entry| owner.is_some() && entry.owner.as_deref() == owner;
         // Leases that a hanging plugin cannot free must not keep the lock from other starts.
-        let deadline = Instant::now() + Duration::from_secs(5);
+        let deadline = Instant::now() + RETRY_PATIENCE;
         let settle = |name: &String| {
             let path = links.join(name);
             match Instant::now() < deadline
@@ -139,7 +141,11 @@ impl Ledger {
                 false => Ok(()),
             }
         };
-        let results: Vec<_> = names_in(&links).iter().map(settle).collect();
+        // Nor may one of them always come first.
+        let mut names = names_in(&links);
+        let first = std::process::id() as usize % names.len().max(1);
+        names.rotate_left(first);
+        let results: Vec<_> = names.iter().map(settle).collect();
         results.into_iter().collect()
     }
 
@@ -187,11 +193,12 @@ impl Ledger {
                 return Ok(());
             }
             if entry.lease.is_held_from_inside() {
-                let _ = entry.lease.free();
+                let _ = entry.lease.free(RETRY_PATIENCE);
             }
             self.host.delete_link(entry.namespace_id, entry.index)?;
         }
-        if let Err(error) = entry.lease.free() {
+        let patience = if entry.stage == Stage::Unlinked { RETRY_PATIENCE } else { PATIENCE };
+        if let Err(error) = entry.lease.free(patience) {
             entry.stage = Stage::Unlinked;
             return write(path, &entry).and(Err(error));
         }

@@ -33,6 +33,8 @@ pub struct Inventory {
     pub gpus: Vec<Gpu>,
     /// `None` where it is not loaded.
     pub driver: Option<Driver>,
+    /// The request needs that driver, and it is not loaded.
+    pub lacks_nvidia_driver: bool,
     /// Where the tasks of a step share the container: the nodes of every GPU, open to us or not.
     pub every_node: Vec<DeviceNode>,
     /// What the node has for each of `Request::extras`.
@@ -59,10 +61,7 @@ impl Inventory {
         if let Some(vendor) = vendor {
             inventory.vendor = vendor;
             (inventory.gpus, inventory.driver) = vendor.read(config)?;
-            if vendor == Vendor::Nvidia && inventory.driver.is_none() {
-                Nodes::new(config).load_driver();
-                (inventory.gpus, inventory.driver) = vendor.read(config)?;
-            }
+            inventory.lacks_nvidia_driver = vendor == Vendor::Nvidia && inventory.driver.is_none();
             if container.is_shared_by_tasks() {
                 inventory.every_node = vendor.every_node(config);
             }

@@ -67,6 +67,11 @@ impl Pod {
         self.holdings.iter().filter(|holding| holding.container == self.container)
     }
 
+    pub fn may_have_gpus(&self) -> bool {
+        self.grants.contains(&Permission::Gpus)
+            || self.own_holdings().any(|holding| holding.vendor.is_some())
+    }
+
     pub fn require(
         &self,
         permission: Permission,

@@ -20,6 +20,8 @@ const FIRMWARE: &str = "/lib/firmware/nvidia";
 /// Returns the image's own files that are in the way. They belong to another driver, or are the
 /// empty files that another toolkit's mounts left.
 pub fn add(image: &Root, driver: &DriverMount) -> Vec<Cover> {
+    // First, as an X module's folder would make an image look like the host's distribution.
+    link_libraries(image, driver);
     let mut covers = Vec::new();
     let mut expose = |dir: &OwnedFd, path: PathBuf, inner: PathBuf| {
         if !link(dir, &path, &driver.dir.join(&inner)) {
@@ -45,14 +47,16 @@ pub fn add(image: &Root, driver: &DriverMount) -> Vec<Cover> {
     {
         link(&dir, FIRMWARE.as_ref(), &driver.dir.join(DriverMount::inner(FIRMWARE.as_ref())));
     }
-    link_libraries(image, driver);
     covers
 }
 
 /// For `gcc -lcuda`, and for GBM, neither of which reads the loader's cache.
 fn link_libraries(image: &Root, driver: &DriverMount) {
     let usual = [format!("/usr/lib/{ARCH}-linux-gnu"), "/usr/lib64".into()].map(PathBuf::from);
-    let Some((path, dir)) = usual.iter().find_map(|path| Some((path, image.own_dir(path).ok()?)))
+    let has_libc = |path: &&PathBuf| image.own_file(&path.join("libc.so.6")).is_some();
+    let mut likeliest_first = usual.iter().filter(has_libc).chain(&usual);
+    let Some((path, dir)) =
+        likeliest_first.find_map(|path| Some((path, image.own_dir(path).ok()?)))
     else {
         return;
     };

@@ -55,17 +55,20 @@ impl Entry {
 /// `None` if no driver is loaded.
 pub(super) fn load(config: &Config, nodes: &Nodes) -> Result<Option<Known>> {
     let Some(stamp) = Stamp::read(config) else { return Ok(None) };
-    let shared = || read_fresh(&Path::new(state::NODE_DIR).join(SHARED_NAME), &stamp, nodes);
-    if let Some(known) = shared() {
+    let shared =
+        |stamp: &Stamp| read_fresh(&Path::new(state::NODE_DIR).join(SHARED_NAME), stamp, nodes);
+    if let Some(known) = shared(&stamp) {
         return Ok(Some(known));
     }
     let dir = state::dir()?;
-    let cached = || shared().or_else(|| read_fresh(&private_path(&dir, nodes), &stamp, nodes));
-    if let Some(known) = cached() {
+    let private = |stamp: &Stamp| read_fresh(&private_path(&dir, nodes), stamp, nodes);
+    if let Some(known) = private(&stamp) {
         return Ok(Some(known));
     }
     let _lock = lock(&dir)?;
-    cached().map_or_else(|| discover(&dir, config, nodes)?.join_to_nodes(nodes), Ok).map(Some)
+    // Another's discovery may have ended meanwhile, with a newer stamp.
+    let cached = Stamp::read(config).and_then(|stamp| shared(&stamp).or_else(|| private(&stamp)));
+    cached.map_or_else(|| discover(&dir, config, nodes)?.join_to_nodes(nodes), Ok).map(Some)
 }
 
 /// Discovers again, fresh cache or not.
@@ -125,6 +128,10 @@ fn discover(dir: &Path, config: &Config, nodes: &Nodes) -> Result<Entry> {
         discovery,
     };
     files::sweep_at(dir);
+    if entry.discovery.failure.is_some() {
+        // It would go on offering the failed GPU.
+        let _ = fs::remove_file(dir.join(SHARED_NAME));
+    }
     let shared = complete && dir == Path::new(state::NODE_DIR);
     let path = if shared { dir.join(SHARED_NAME) } else { private_path(dir, nodes) };
     files::replace(&path, &serde_json::to_vec(&entry)?, Access::PUBLIC)
