@@ -13,6 +13,9 @@ use crate::{ContainerEdits, QualifiedName, Spec, files};
 
 const MAX_SPEC_BYTES: u64 = 16 << 20;
 
+/// `Spec::parse`, or a cache of it, for the content of the file at a path.
+type Parse = fn(&Path, &[u8]) -> Result<Spec>;
+
 #[derive(Debug)]
 pub struct SpecFile {
     pub path: PathBuf,
@@ -54,24 +57,28 @@ pub struct Registry {
 
 impl Registry {
     pub fn load_all(dirs: &[PathBuf]) -> Self {
-        Self::load_matching(dirs, |_| true)
+        Self::load_matching(dirs, |_| true, |_, bytes| Spec::parse(bytes))
     }
 
     /// Parses only the files whose bytes mention the vendor of one of `names`.
-    pub fn load_for(dirs: &[PathBuf], names: &[QualifiedName]) -> Self {
+    pub fn load_for(dirs: &[PathBuf], names: &[QualifiedName], parse: Parse) -> Self {
         let vendors: HashSet<&str> = names.iter().map(QualifiedName::vendor).collect();
         if vendors.is_empty() {
             return Self::default();
         }
         let finders: Vec<_> = vendors.into_iter().map(memmem::Finder::new).collect();
-        Self::load_matching(dirs, |bytes| finders.iter().any(|vendor| vendor.find(bytes).is_some()))
+        Self::load_matching(
+            dirs,
+            |bytes| finders.iter().any(|vendor| vendor.find(bytes).is_some()),
+            parse,
+        )
     }
 
-    fn load_matching(dirs: &[PathBuf], wanted: impl Fn(&[u8]) -> bool) -> Self {
+    fn load_matching(dirs: &[PathBuf], wanted: impl Fn(&[u8]) -> bool, parse: Parse) -> Self {
         let mut registry = Self { dirs: dirs.to_vec(), ..Self::default() };
         for (priority, dir) in dirs.iter().enumerate() {
             for path in registry.candidates_in(dir) {
-                match read_spec(&path, &wanted) {
+                match read_spec(&path, &wanted, parse) {
                     Ok(Some(spec)) => registry.add(SpecFile { path, spec, priority }),
                     Ok(None) => {}
                     Err(error) => {
@@ -193,7 +200,7 @@ impl Registry {
     }
 }
 
-fn read_spec(path: &Path, wanted: impl Fn(&[u8]) -> bool) -> Result<Option<Spec>> {
+fn read_spec(path: &Path, wanted: impl Fn(&[u8]) -> bool, parse: Parse) -> Result<Option<Spec>> {
     let bytes = files::read(path, MAX_SPEC_BYTES)?;
     // An empty file may be the one that was meant, cut short by its writer.
     if !wanted(&bytes) && !bytes.trim_ascii().is_empty() {
@@ -203,5 +210,5 @@ fn read_spec(path: &Path, wanted: impl Fn(&[u8]) -> bool) -> Result<Option<Spec>
     if !path.extension().is_some_and(|extension| extension == "json" || extension == "yaml") {
         bail!("only names that end in .json or .yaml are read; rename it");
     }
-    Spec::parse(&bytes).map(Some)
+    parse(path, &bytes).map(Some)
 }

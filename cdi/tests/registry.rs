@@ -2,7 +2,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use gpushim_cdi::{QualifiedName, Registry};
+use gpushim_cdi::{QualifiedName, Registry, Spec};
 use tempfile::TempDir;
 
 /// The folders `low` and `high`, holding `files`.
@@ -29,7 +29,7 @@ fn spec(kind: &str, tag: &str, devices: &[&str]) -> String {
 
 fn env_for(dirs: &[PathBuf], names: &[&str]) -> Result<Vec<String>> {
     let names: Vec<QualifiedName> = names.iter().map(|name| name.parse()).collect::<Result<_>>()?;
-    let registry = Registry::load_for(dirs, &names);
+    let registry = Registry::load_for(dirs, &names, |_, bytes| Spec::parse(bytes));
     Ok(registry.edits_for(&names)?.into_iter().flat_map(|(_, edits)| edits.env).collect())
 }
 

@@ -17,6 +17,8 @@ mkdir -p $work/rootfs/{dev/dri,dev/gpushim,etc/ld.so.conf.d,usr/bin}
 cp /etc/ld.so.{cache,conf} $work/rootfs/etc
 jq '.hooks = {} | .root.path = "rootfs" | .mounts |= map(select(.type != "bind"))' \
     integration/tests/bundles/docker.json >$work/plain.json
+install -Dm644 -t /etc/cdi packaging/cdi/fuse.yaml
+[ -e /dev/fuse ] || mknod /dev/fuse c 10 229
 cd $work
 sed -i '1i runtimes = ["runc"]' /etc/gpushim/config.toml
 ln -s gpushim /usr/local/bin/gpushim-true
@@ -44,6 +46,10 @@ for stage in createContainer poststop; do
     traced --gpushim-hook "$(jq -r ".hooks.${stage}[0].args[2]" config.json)"
 done
 test -s rootfs/dev/gpushim/bin/nvidia-smi
+for run in gpushim-true traced; do
+    jq '.annotations["cdi.k8s.io/a"] = "example.com/fuse=default"' plain.json >config.json
+    $run --log log --log-format json create id
+done
 
 # Hashes change with each dependency, so they are left open. The C library has a section for each file.
 { nm -A "$(cc -print-file-name=libc.a)" 2>/dev/null || true; } >libc

@@ -81,3 +81,42 @@ fn net_devices_move_or_are_refused() {
         Ok(())
     });
 }
+
+#[test]
+fn a_cached_spec_gives_the_same_edit_and_never_outlives_its_text() {
+    on_node(Plain, || {
+        let spec = |value| {
+            let node =
+                "{path: /dev/x, hostPath: /dev/zero, fileMode: 0640, permissions: r, gid: 0}";
+            let edits = format!(
+                "{{env: [A={value}], deviceNodes: [{node}], additionalGids: [7], intelRdt: {{}}}}"
+            );
+            format!(
+                "cdiVersion: 0.7.0\nkind: a.b/c\ndevices: [{{name: 0, containerEdits: {edits}}}]\n"
+            )
+        };
+        let edited = || {
+            let bundle = asking("")?;
+            edit_only(bundle.annotate("cdi.k8s.io/a", "a.b/c=0")?)?;
+            anyhow::Ok(bundle.config()?.to_string().replace(&bundle.id, ""))
+        };
+        write("/etc/cdi/a.yaml", spec(1))?;
+        let first = edited()?;
+        let entry = format!("/run/gpushim/specs/{}", names("/run/gpushim/specs").concat());
+        let stored = fs::metadata(&entry)?.modified()?;
+        assert_eq!((edited()?, fs::metadata(&entry)?.modified()?), (first.clone(), stored));
+
+        fs::write("/etc/cdi/a.yaml", spec(2))?;
+        assert_eq!(edited()?, first.replace("A=1", "A=2"));
+        fs::write(&entry, &fs::read(&entry)?[..spec(2).len() + 20])?;
+        assert_eq!(edited()?, first.replace("A=1", "A=2"));
+
+        for claim in 0..40 {
+            run("rm -r /etc/cdi")?;
+            write(format!("/etc/cdi/claim{claim}.yaml"), spec(1))?;
+            assert_eq!(edited()?, first);
+        }
+        assert!(names("/run/gpushim/specs").len() <= 16);
+        Ok(())
+    });
+}

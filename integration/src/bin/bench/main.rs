@@ -8,12 +8,15 @@ mod runtime;
 mod scale;
 mod tools;
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use gpushim_integration::machines::Model;
+use gpushim_integration::shell::on_path;
 use gpushim_integration::{image, isolate};
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use self::measure::Table;
 use self::rig::Rig;
@@ -49,6 +52,13 @@ enum Group {
     Scale,
 }
 
+/// As after a boot. A file that was just linked or copied is cached in other ways, and starts faster.
+fn drop_from_cache(program: &Path) -> Result<()> {
+    let file = File::open(program)?;
+    file.sync_all()?;
+    Ok(posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
+}
+
 fn main() -> Result<()> {
     let args = Args::parse();
     isolate::restart_on(Model::Nvswitch8)?;
@@ -56,6 +66,8 @@ fn main() -> Result<()> {
         eprintln!("This is a debug build: its figures mean nothing.");
     }
     args.peer.as_deref().map(peer::install).transpose()?;
+    let programs = ["gpushim", "nvidia-container-runtime", "nvidia-ctk", "nvidia-cdi-hook"];
+    programs.into_iter().filter_map(on_path).try_for_each(|path| drop_from_cache(&path))?;
     let built_in =
         || image::small().and_then(|root| image::add_libraries(&root, 500).map(|()| root));
     let rig = Rig::new(args.image.map_or_else(built_in, Ok)?)?;

@@ -63,6 +63,11 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
         50,
         ask_by_name,
     )?;
+    let create = rig.idle_create(ask_by_name)?;
+    table.row("The same, where that spec is used for the first time", 25, everyone, |who| {
+        let _ = fs::remove_dir_all("/run/gpushim/specs");
+        time(&mut create(who)?)
+    })?;
     fs::remove_dir_all("/etc/cdi")?;
 
     table.row("Start, no request", 100, everyone, |who| {

@@ -1,5 +1,7 @@
 //! The CDI names in a request, looked up in the spec files.
 
+mod cache;
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -37,7 +39,7 @@ pub struct SpecDevice {
 impl SpecDevices {
     pub fn load(request: &Request, config: &Config) -> Result<Self> {
         let names = &request.cdi;
-        let registry = Registry::load_for(&config.cdi_dirs, names);
+        let registry = Registry::load_for(&config.cdi_dirs, names, cache::parse);
         let problems = registry.problems().iter().map(ToString::to_string).collect();
         let mut devices = Self { problems, ..Self::default() };
         let mut from_files = Vec::new();
