@@ -1,12 +1,12 @@
 //! Reading a file within a limit, and replacing one in a single step.
 
 use std::ffi::OsStr;
-use std::fs::{File, OpenOptions, Permissions};
+use std::fs::{File, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use nix::dir::Dir;
@@ -19,7 +19,13 @@ const DRAFT_PREFIX: &str = ".gpushim-draft-";
 
 /// Reads a regular file of at most `limit` bytes. A FIFO is refused, and never waited for.
 pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let file = OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;
+    read_in(AT_FDCWD, path, limit)
+}
+
+/// As `read`, in an open folder.
+pub(crate) fn read_in(dir: BorrowedFd, name: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+    let file = File::from(openat(dir, name, flags, Mode::empty())?);
     let metadata = file.metadata()?;
     if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));

@@ -1,9 +1,12 @@
 //! The spec files in a list of folders, and which of them defines a name.
 
 use std::collections::{BTreeMap, HashSet};
-use std::io::ErrorKind;
+use std::ffi::OsString;
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
 
 use anyhow::{Result, bail};
 use memchr::memmem;
@@ -77,36 +80,37 @@ impl Registry {
     fn load_matching(dirs: &[PathBuf], wanted: impl Fn(&[u8]) -> bool, parse: Parse) -> Self {
         let mut registry = Self { dirs: dirs.to_vec(), ..Self::default() };
         for (priority, dir) in dirs.iter().enumerate() {
-            for path in registry.candidates_in(dir) {
-                match read_spec(&path, &wanted, parse) {
-                    Ok(Some(spec)) => registry.add(SpecFile { path, spec, priority }),
-                    Ok(None) => {}
-                    Err(error) => {
-                        registry.problems.push(Problem { path, error: format!("{error:#}") });
-                    }
+            match registry.add_dir(dir, priority, &wanted, parse) {
+                Err(error) if error.kind() != ErrorKind::NotFound => {
+                    registry.problems.push(Problem { path: dir.clone(), error: error.to_string() });
                 }
+                _ => {}
             }
         }
         registry
     }
 
-    fn candidates_in(&mut self, dir: &Path) -> Vec<PathBuf> {
-        let entries = fs::read_dir(dir).inspect_err(|error| {
-            if error.kind() != ErrorKind::NotFound {
-                self.problems.push(Problem { path: dir.into(), error: error.to_string() });
+    fn add_dir(
+        &mut self,
+        dir: &Path,
+        priority: usize,
+        wanted: impl Fn(&[u8]) -> bool,
+        parse: Parse,
+    ) -> io::Result<()> {
+        let (names, handle) = (candidates_in(dir)?, File::open(dir)?);
+        for name in names {
+            let bytes = files::read_in(handle.as_fd(), name.as_ref(), MAX_SPEC_BYTES);
+            // An empty file may be the one that was meant, cut short by its writer.
+            if bytes.as_ref().is_ok_and(|bytes| !wanted(bytes) && !bytes.trim_ascii().is_empty()) {
+                continue;
             }
-        });
-        let mut paths: Vec<PathBuf> = (entries.into_iter().flatten().flatten())
-            .filter(|entry| !entry.file_type().is_ok_and(|kind| kind.is_dir()))
-            .map(|entry| entry.path())
-            .filter(|path| {
-                let near =
-                    |known: &&str| path.extension().is_some_and(|e| e.eq_ignore_ascii_case(known));
-                ["json", "yaml", "yml"].iter().any(near)
-            })
-            .collect();
-        paths.sort_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
-        paths
+            let path = dir.join(name);
+            match bytes.map_err(Into::into).and_then(|bytes| parse_file(&path, &bytes, parse)) {
+                Ok(spec) => self.add(SpecFile { path, spec, priority }),
+                Err(error) => self.problems.push(Problem { path, error: format!("{error:#}") }),
+            }
+        }
+        Ok(())
     }
 
     fn add(&mut self, spec_file: SpecFile) {
@@ -200,15 +204,23 @@ impl Registry {
     }
 }
 
-fn read_spec(path: &Path, wanted: impl Fn(&[u8]) -> bool, parse: Parse) -> Result<Option<Spec>> {
-    let bytes = files::read(path, MAX_SPEC_BYTES)?;
-    // An empty file may be the one that was meant, cut short by its writer.
-    if !wanted(&bytes) && !bytes.trim_ascii().is_empty() {
-        return Ok(None);
-    }
+/// The sorted names that look like a spec's.
+fn candidates_in(dir: &Path) -> io::Result<Vec<OsString>> {
+    let is_near = |name: &OsString| {
+        let extension = Path::new(name).extension().unwrap_or_default();
+        ["json", "yaml", "yml"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+    };
+    let entries = fs::read_dir(dir)?.flatten();
+    let files = entries.filter(|entry| !entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let mut names: Vec<_> = files.map(|entry| entry.file_name()).filter(is_near).collect();
+    names.sort();
+    Ok(names)
+}
+
+fn parse_file(path: &Path, bytes: &[u8], parse: Parse) -> Result<Spec> {
     // The engines skip such a file without a word, and we must agree with them on what a name means.
     if !path.extension().is_some_and(|extension| extension == "json" || extension == "yaml") {
         bail!("only names that end in .json or .yaml are read; rename it");
     }
-    parse(path, &bytes).map(Some)
+    parse(path, bytes)
 }
