@@ -107,7 +107,9 @@ impl Rig {
         ask: impl Fn(&Bundle) -> Result<&Bundle>,
     ) -> Result<f64> {
         let bundle = self.bundle()?;
-        let taken = self.create_and_start(who, behind, ask(&bundle)?)?;
+        ask(&bundle)?;
+        leave_the_tick();
+        let taken = self.create_and_start(who, behind, &bundle)?;
         self.remove(who, behind, bundle).map(|()| taken)
     }
 
@@ -119,6 +121,7 @@ impl Rig {
         bundle.edit(|config| config["hooks"]["createContainer"][0]["path"] = IDLE.into())?;
         let create = self.create(Who::Bare, "runc", &bundle)?;
         let start = self.command(Who::Bare, "runc", &["start", &bundle.id])?;
+        leave_the_tick();
         let taken =
             time(&mut with_program(shim, &create))? + time(&mut with_program(shim, &start))?;
         self.remove(Who::Bare, "runc", bundle).map(|()| taken)
@@ -146,6 +149,12 @@ impl Rig {
             self.create(who, IDLE, &bundle)
         })
     }
+}
+
+/// A start waits for the kernel's ticks, and the one before it has just ended on one. Begun at the
+/// same point of a tick each time, a small delay would count as none, or as a whole tick.
+fn leave_the_tick() {
+    std::thread::sleep(std::time::Duration::from_micros(fastrand::u64(..4000)));
 }
 
 /// `command`, with another program.

@@ -76,11 +76,11 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
     table.row("Start, 1 GPU", 100, everyone, |who| {
         rig.start(who, "runc", |bundle| bundle.env("NVIDIA_VISIBLE_DEVICES=3"))
     })?;
-    table.row("Start, 8 GPUs", 150, everyone, |who| {
+    table.row("Start, 8 GPUs", 400, everyone, |who| {
         rig.start(who, "runc", |bundle| bundle.env(ALL_GPUS))
     })?;
     let case = "The same, with that C program for the shim and an empty one for the hook";
-    table.row(case, 150, WITHOUT_PEER, |who| match who {
+    table.row(case, 200, WITHOUT_PEER, |who| match who {
         Who::Bare => rig.start(who, "runc", |bundle| bundle.env(ALL_GPUS)),
         _ => rig.start_without_our_work(FLOOR),
     })?;
