@@ -66,6 +66,16 @@ impl Bundle {
         write(self.config_path(), config.to_string()).map(|()| self)
     }
 
+    /// Has `program` start our first hook of `stage`, in a bundle that we have edited.
+    pub fn wrap_hook(&self, stage: &str, program: &[&str]) -> Result<&Self> {
+        self.edit(|config| {
+            let hook = &mut config["hooks"][stage][0];
+            let ours = [&hook["path"], &hook["args"][1], &hook["args"][2]].map(Value::clone);
+            let args = program.iter().copied().map(Value::from).chain(ours).collect();
+            (hook["path"], hook["args"]) = (program[0].into(), args);
+        })
+    }
+
     /// Appends to the list at a JSON pointer, such as `/process/env`.
     pub fn push(&self, pointer: &str, item: impl Into<Value>) -> Result<&Self> {
         self.edit(|config| {

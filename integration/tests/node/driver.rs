@@ -144,19 +144,8 @@ fn the_driver_is_installed_where_the_hook_may_start_no_thread() {
     on_node(Pairs4, || {
         let bundle = asking("gpus=0")?;
         edit_only(&bundle)?;
-        bundle.edit(|config| {
-            let hook = &mut config["hooks"]["createContainer"][0];
-            let refuse = "-einject=clone,clone3:error=EAGAIN";
-            let args = json!([
-                "strace",
-                "-o/run/trace",
-                refuse,
-                hook["path"],
-                hook["args"][1],
-                hook["args"][2]
-            ]);
-            *hook = json!({ "path": "/usr/bin/strace", "args": args });
-        })?;
+        let refuse = "-einject=clone,clone3:error=EAGAIN";
+        bundle.wrap_hook("createContainer", &["/usr/bin/strace", "-o/run/trace", refuse])?;
         let report: Report = bundle.command("runc run").succeed()?.parse()?;
         assert_eq!(report.cuda, uuids(Pairs4, &[0]));
         assert_has(&fs::read_to_string("/run/trace")?, "INJECTED");

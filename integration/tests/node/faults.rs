@@ -94,15 +94,8 @@ fn a_hook_that_is_killed_at_any_step_leaves_nothing() {
                 let bundle = fresh(&image)?;
                 edit_only(&bundle)?;
                 let edited = fs::read(bundle.config_path())?;
-                bundle.edit(|config| {
-                    let hook = &mut config["hooks"][stage][0];
-                    let mut args: Vec<Value> =
-                        killed_at(syscall, *count).split(' ').map(Value::from).collect();
-                    args.extend(
-                        [&hook["path"], &hook["args"][1], &hook["args"][2]].map(Value::clone),
-                    );
-                    (hook["path"], hook["args"]) = (args[0].clone(), args.into());
-                })?;
+                bundle
+                    .wrap_hook(stage, &killed_at(syscall, *count).split(' ').collect::<Vec<_>>())?;
                 bundle.command("runc run").output()?;
                 assert!(
                     fs::read_to_string("/run/trace")?.contains("killed by SIGKILL"),

@@ -29,7 +29,7 @@ impl Table {
         Self { rounds, only }
     }
 
-    pub fn wants(&self, case: &str) -> bool {
+    fn wants(&self, case: &str) -> bool {
         case.contains(&self.only)
     }
 

@@ -101,10 +101,10 @@ fn libraries(rig: &Rig, table: &Table, count: usize) -> Result<()> {
     let peak = on_path("time").map(|time| {
         let bundle = rig.bundle()?;
         rig.create(Who::Gpushim, IDLE, bundle.env(ALL_GPUS)?)?.succeed()?;
-        bundle.edit(|config| {
-            let hook = &mut config["hooks"]["createContainer"][0];
-            *hook = json!({ "path": time, "args": ["time", "-f", "%M", "-o", PEAK_FILE, hook["path"], hook["args"][1], hook["args"][2]] });
-        })?;
+        bundle.wrap_hook(
+            "createContainer",
+            &[&time.to_string_lossy(), "-f", "%M", "-o", PEAK_FILE],
+        )?;
         bundle.command("runc run").succeed().and_then(|_| read_peak())
     });
     let case = format!("Start, 8 GPUs, {count} libraries in the image");

@@ -13,6 +13,8 @@ use gpushim_config::{Config, MpsDaemon};
 
 use super::{Finding, or_ok, quoted};
 
+const REDISCOVER: &str = "nvidia-smi && sudo gpushimctl discover";
+
 pub fn driver(config: &Config) -> (Option<Driver>, Vec<Finding>) {
     if let Some(fault) = nvidia::is_loaded().then(|| missing_nodes(config)).flatten() {
         return (None, vec![fault]);
@@ -21,8 +23,8 @@ pub fn driver(config: &Config) -> (Option<Driver>, Vec<Finding>) {
         Ok((gpus, Some(driver))) => {
             let finding =
                 format!("{}, with {} GPUs that this user can open", driver.version, gpus.len());
-            let fix = "nvidia-smi && sudo gpushimctl discover";
-            let failed = driver.failure.clone().map(|why| Finding::fault("driver", why, fix));
+            let failed =
+                driver.failure.clone().map(|why| Finding::fault("driver", why, REDISCOVER));
             let mut findings = or_ok(failed, "driver", finding);
             findings.push(Finding::ok("nodes", "all there"));
             (Some(driver), findings)
@@ -42,11 +44,7 @@ pub fn driver(config: &Config) -> (Option<Driver>, Vec<Finding>) {
         }
         Err(error) => {
             let finding = format!("{error:#}");
-            let fix = if finding.contains("does not match") {
-                "sudo reboot"
-            } else {
-                "nvidia-smi && sudo gpushimctl discover"
-            };
+            let fix = if finding.contains("does not match") { "sudo reboot" } else { REDISCOVER };
             (None, vec![Finding::fault("driver", finding, fix)])
         }
     }

@@ -13,6 +13,7 @@ use gpushim::command::one_line;
 use gpushim::node::gpu::{Gpu, Vendor};
 use gpushim::node::rdma::Fabric;
 use gpushim::plan::Decision;
+use gpushim::record::Record;
 use gpushim_config::{Config, words};
 use serde::Serialize;
 use serde_json::json;
@@ -76,9 +77,12 @@ struct Condition {
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     ensure!((0.01..=3600.0).contains(&args.interval), "--interval must be from 0.01 to 3600");
     let fabric = Fabric::read(None, config)?;
-    let (vendor, gpus) = gpus_of(&Process::find(&args.containers[0])?.0, config);
-    let inspect = |name: &String| inspect(name, vendor, &gpus, &fabric);
-    let containers = args.containers.iter().map(inspect).collect::<Result<Vec<_>>>()?;
+    let first = Process::find(&args.containers[0])?;
+    let (vendor, gpus) = gpus_of(&first.0, config);
+    let mut containers = vec![inspect(&args.containers[0], first, vendor, &gpus, &fabric)?];
+    for name in &args.containers[1..] {
+        containers.push(inspect(name, Process::find(name)?, vendor, &gpus, &fabric)?);
+    }
     let conditions =
         if containers.len() > 1 { nvlink_conditions(&containers, &gpus) } else { Vec::new() };
     match (args.json, args.watch) {
@@ -103,8 +107,13 @@ fn gpus_of(process: &Process, config: &Config) -> (Vendor, Vec<Gpu>) {
     (vendor, found.unwrap_or_default().0)
 }
 
-fn inspect(name: &str, vendor: Vendor, gpus: &[Gpu], fabric: &Fabric) -> Result<Inspected> {
-    let (process, record) = Process::find(name)?;
+fn inspect(
+    name: &str,
+    (process, record): (Process, Option<Record>),
+    vendor: Vendor,
+    gpus: &[Gpu],
+    fabric: &Fabric,
+) -> Result<Inspected> {
     let rdma_nodes = fabric.devices.iter().flat_map(|device| &device.node);
     let open = process.open_nodes(gpus.iter().flat_map(Gpu::compute_nodes).chain(rdma_nodes))?;
     let env = process.environment()?;

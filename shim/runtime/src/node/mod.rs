@@ -107,12 +107,15 @@ impl Inventory {
 
     /// With a GPU left out, an index would name its neighbour.
     pub fn check_countable(&self, selector: &GpuSelector) -> Result<()> {
-        match (self.failure(), selector) {
-            (Some(failure), GpuSelector::Indices(..) | GpuSelector::Mig(..)) => {
-                bail!("{failure}; until then, name the others by UUID or PCI address")
-            }
+        match selector {
+            GpuSelector::Indices(..) | GpuSelector::Mig(..) => self.check_none_failed(),
             _ => Ok(()),
         }
+    }
+
+    pub fn check_none_failed(&self) -> Result<()> {
+        let Some(failure) = self.failure() else { return Ok(()) };
+        bail!("{failure}; until then, name the others by UUID or PCI address")
     }
 }
 

@@ -111,12 +111,9 @@ fn select(
             .iter()
             .try_for_each(|selector| inventory.check_countable(selector))
             .with_context(|| asked.to_string())?;
-    } else if let Some(failure) = inventory.failure() {
+    } else if allocation.holder != Holder::Pod {
         // A pod's GPUs are recorded by UUID, and a device plugin must go on serving the others.
-        ensure!(
-            allocation.holder == Holder::Pod,
-            "{asked}: {failure}; until then, name the others by UUID or PCI address"
-        );
+        inventory.check_none_failed().with_context(|| asked.to_string())?;
     }
     let cards = inventory.gpus.chunk_by(|a, b| a.facts.card == b.facts.card);
     let (open, listed) = (cards.count(), driver.slots.len());
