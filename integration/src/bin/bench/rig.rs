@@ -151,9 +151,9 @@ impl Rig {
     }
 }
 
-/// A start waits for the kernel's ticks, and the one before it has just ended on one. Begun at the
-/// same point of a tick each time, a small delay would count as none, or as a whole tick.
-fn leave_the_tick() {
+/// Joining a cgroup waits for the kernel's ticks, and the round before has just ended on one. Begun
+/// at the same point of a tick each time, a small delay would count as none, or as a whole tick.
+pub fn leave_the_tick() {
     std::thread::sleep(std::time::Duration::from_micros(fastrand::u64(..4000)));
 }
 

@@ -12,7 +12,7 @@ use gpushim_integration::shell::{SCRATCH, on_path, write};
 use serde_json::json;
 
 use crate::measure::{Table, Who, time};
-use crate::rig::{ALL_GPUS, Rig, peak, with_program};
+use crate::rig::{ALL_GPUS, Rig, leave_the_tick, peak, with_program};
 
 /// A static program that only execs runc: the least that any shim can add.
 const FLOOR: &str = "/usr/local/bin/floor";
@@ -38,13 +38,14 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
             _ => time(&mut with_program(FLOOR, &state(Who::Bare)?)),
         },
     )?;
-    table.row("`exec` in an 8-GPU container", 100, everyone, |who| {
+    table.row("`exec` in an 8-GPU container", 300, everyone, |who| {
         let file = format!("{SCRATCH}/process.json");
         write(
             &file,
             json!({ "args": ["true"], "cwd": "/", "env": ["PATH=/usr/bin:/bin", ALL_GPUS] })
                 .to_string(),
         )?;
+        leave_the_tick();
         time(&mut rig.command(
             who,
             "runc",
