@@ -9,11 +9,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
-use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, openat, renameat};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, unlinkat};
+
+use crate::listing::list_below;
 
 const DRAFT_PREFIX: &str = ".gpushim-draft-";
 
@@ -80,18 +81,15 @@ pub fn sweep_at(dir: &Path) {
 
 fn sweep_below(dir: BorrowedFd, path: &Path) {
     const MAX_ENTRIES: usize = 10_000;
-    let flags = OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
-    let Ok(listing) = Dir::openat(dir, path, flags, Mode::empty()) else { return };
-    for entry in listing.into_iter().take(MAX_ENTRIES).flatten() {
-        let name = OsStr::from_bytes(entry.file_name().to_bytes());
-        if name.as_bytes().starts_with(DRAFT_PREFIX.as_bytes())
-            && entry.file_type() == Some(nix::dir::Type::File)
-            && let Ok(draft) =
-                openat(dir, &path.join(name), flags | OFlag::O_NOFOLLOW, Mode::empty())
-                    .map(File::from)
+    let flags = OFlag::O_CLOEXEC | OFlag::O_NONBLOCK | OFlag::O_NOFOLLOW;
+    for entry in list_below(dir, path, MAX_ENTRIES).unwrap_or_default() {
+        if entry.is_regular
+            && entry.name.as_bytes().starts_with(DRAFT_PREFIX.as_bytes())
+            && let path = path.join(entry.name)
+            && let Ok(draft) = openat(dir, &path, flags, Mode::empty()).map(File::from)
             && draft.try_lock().is_ok()
         {
-            let _ = unlinkat(dir, &path.join(name), UnlinkatFlags::NoRemoveDir);
+            let _ = unlinkat(dir, &path, UnlinkatFlags::NoRemoveDir);
         }
     }
 }

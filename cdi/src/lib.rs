@@ -5,6 +5,7 @@ mod apply;
 pub mod bundle;
 pub mod files;
 mod host_node;
+pub mod listing;
 mod name;
 mod parse;
 mod registry;

@@ -8,7 +8,7 @@ work=/run/start-code
 
 if [ -z "${SIMNODE:-}" ]; then
     cargo build --workspace
-    CARGO_PROFILE_RELEASE_STRIP=false cargo build --release -p gpushim --target-dir target/named
+    CARGO_PROFILE_RELEASE_STRIP=false cargo build --release --target-dir target/named
     exec target/debug/simnode nvswitch8 integration/scripts/start-code.sh
 fi
 mount --bind target/named/release/gpushim /usr/local/bin/gpushim
@@ -47,24 +47,27 @@ for stage in createContainer poststop; do
 done
 test -s rootfs/dev/gpushim/bin/nvidia-smi
 for run in gpushim-true traced; do
+    rm -rf /run/gpushim/containers/*
     jq '.annotations["cdi.k8s.io/a"] = "example.com/fuse=default"' plain.json >config.json
     $run --log log --log-format json create id
 done
 
-# Hashes change with each dependency, so they are left open. The C library has a section for each file.
+# What differs between builds is left open: crates' hashes, references back into the name, and at its
+# end the crate whose copy was kept. The C library has a section for each file.
 { nm -A "$(cc -print-file-name=libc.a)" 2>/dev/null || true; } >libc
 {
     echo '/* Written by integration/scripts/start-code.sh. */'
-    echo '*(.text.main) *crt1.o(.text*) *crtbegin*.o(.text*) *libgcc_eh.a:unwind-dw2-fde*(.text*)'
+    echo '*(.iplt) *(.text.main) *crt1.o(.text*) *crtbegin*.o(.text*) *libgcc_eh.a:unwind-dw2-fde*(.text*)'
     awk '
         FILENAME == "libc" && $2 ~ /^[itTW]$/ { split($1, place, ":"); file[$3] = place[2] }
         FILENAME == "functions" { names[$1] = names[$1] " " $3 }
         FILENAME == "calls" && $1 == "called" {
             for (n = split(names[$2], called, " "); n > 0; n--) {
                 name = called[n]
-                if (name ~ /^_[ZR]/) {
-                    sub(/17h[0-9a-f]+E.*/, "17h*", name); gsub(/Cs[0-9a-zA-Z]+_/, "Cs*_", name)
-                    line = "*(.text*." name ")"
+                if (name ~ /^_R/) {
+                    gsub(/Cs[0-9a-zA-Z]+_/, "Cs*_", name); gsub(/B[0-9a-zA-Z]?[0-9a-zA-Z]?_/, "B*_", name)
+                    sub(/(Cs\*_[0-9]+[a-z_]+|B\*_)?(\.[0-9]+)?$/, "", name)
+                    line = "*(.text*." name "*)"
                 } else if (name in file) {
                     name = file[name]; sub(/-(avx|evex|sse).*/, "-*", name)
                     line = "*libc.a:" name "(.text* .rodata)"

@@ -42,7 +42,7 @@ fn gather_start_code(script: &Path) -> io::Result<()> {
     let sections = fs::read_to_string(START_CODE)?;
     fs::write(
         script,
-        format!("SECTIONS {{ .text.start : {{ {sections} }} }} INSERT AFTER .text;"),
+        format!("SECTIONS {{ .text.start : {{ {sections} }} }} INSERT BEFORE .text;"),
     )?;
     println!("cargo::rustc-link-arg-bin=gpushim=-T{}", script.display());
     Ok(())

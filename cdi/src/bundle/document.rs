@@ -30,7 +30,7 @@ pub(crate) enum Item<New> {
 
 impl<'a> Document<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
-        let mut input = serde_json::Deserializer::from_slice(bytes);
+        let mut input = serde_json::Deserializer::from_str(str::from_utf8(bytes)?);
         // Most of a bundle is the seccomp profile in there. Opened later, it would be read twice.
         let document = input.deserialize_map(Reader { eager: Some("linux") })?;
         input.end()?;

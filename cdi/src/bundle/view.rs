@@ -1,6 +1,7 @@
 //! The parts of `config.json` that decisions depend on. Unknown fields and values are ignored,
 //! and null is the same as missing, as it is for the engines.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -105,11 +106,16 @@ lenient! {
     }
 }
 
+/// As in Go, a string need not be UTF-8. The strict check is many times quicker, so it comes first.
+pub fn text_of(json: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(json).map_or_else(|_| String::from_utf8_lossy(json), Cow::from)
+}
+
 impl View {
     pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
         // serde would also read a struct from a list.
         ensure!(bytes.trim_ascii_start().starts_with(b"{"), "it does not start with a JSON object");
-        Ok(serde_json::from_slice(bytes)?)
+        Ok(serde_json::from_str(&text_of(bytes))?)
     }
 
     /// The mount that ends up on top at `destination`.

@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use caps::{CapSet, Capability};
+use gpushim_cdi::listing;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 
@@ -17,9 +18,8 @@ pub fn attribute(path: impl AsRef<Path>) -> Option<String> {
 
 /// The sorted names in a folder, or none if it is not there.
 pub fn names_in(dir: impl AsRef<Path>) -> Vec<String> {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut names: Vec<_> =
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    let entries = listing::list(dir.as_ref()).unwrap_or_default().into_iter();
+    let mut names: Vec<_> = entries.filter_map(|entry| entry.name.into_string().ok()).collect();
     names.sort();
     names
 }

@@ -9,7 +9,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpushim_cdi::bundle::MAX_CONFIG_BYTES;
+use gpushim_cdi::bundle::{MAX_CONFIG_BYTES, view};
 use gpushim_cdi::{HookStage, files};
 use serde::{Deserialize, Serialize};
 
@@ -115,7 +115,8 @@ impl Hook {
             }
             Self::DriverInBundle { root, config } => {
                 let read = || {
-                    anyhow::Ok(serde_json::from_slice(&files::read(&config, MAX_CONFIG_BYTES)?)?)
+                    let bytes = files::read(&config, MAX_CONFIG_BYTES)?;
+                    anyhow::Ok(serde_json::from_str(&view::text_of(&bytes))?)
                 };
                 let InBundle { mount } =
                     read().with_context(|| format!("cannot read {}", config.display()))?;

@@ -2,6 +2,8 @@
 
 use std::env;
 
+use gpushim_cdi::bundle::view::text_of;
+
 use super::keys;
 use crate::node::gpu::Vendor;
 
@@ -14,8 +16,7 @@ const ESCAPE: &str = r"\u00";
 
 /// False only where `Request::read` would find nothing but what `[defaults]` adds.
 pub fn may_ask(config_json: &[u8]) -> bool {
-    let text = str::from_utf8(config_json)
-        .map_or_else(|_| String::from_utf8_lossy(config_json), Into::into);
+    let text = text_of(config_json);
     let holds = |&(word, next): &(&str, char)| {
         let mut found = text
             .match_indices(next)

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::compat::Compat;
 use crate::node::nvidia::{Content, Library};
@@ -24,7 +24,7 @@ pub struct Folder<'a> {
 }
 
 impl<'a> Folder<'a> {
-    pub fn lay_out(driver: &'a DriverMount, compat: Option<&Compat>) -> Result<Self> {
+    pub fn lay_out(driver: &'a DriverMount, compat: Option<&Compat>) -> Self {
         let mut folder = Self::default();
         folder.taken.extend(driver.files.libraries().map(|(_, Library(name, _))| name.clone()));
         for (dir, library) in driver.files.libraries() {
@@ -40,7 +40,7 @@ impl<'a> Folder<'a> {
             folder.link(path, [name.into()].into_iter());
         }
         for program in &driver.files.programs {
-            let name = program.file_name().context("a program has no name")?;
+            let name = program.file_name().unwrap_or_default();
             folder.binds.push((program.clone(), Path::new("bin").join(name)));
         }
         for (path, content) in &driver.files.data {
@@ -50,7 +50,7 @@ impl<'a> Folder<'a> {
                 Content::Text(text) => folder.texts.push((inner, text)),
             }
         }
-        Ok(folder)
+        folder
     }
 
     fn link(&mut self, target: PathBuf, names: impl Iterator<Item = String>) {

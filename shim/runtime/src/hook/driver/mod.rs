@@ -8,6 +8,7 @@ mod loader;
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{env, fs, io, panic, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -47,16 +48,24 @@ pub fn prepare(
     umask(Mode::from_bits_truncate(0o022));
     // From here on a relative path is one in the driver's folder.
     env::set_current_dir(dir)?;
-    let compat = compat::find(image, driver);
-    let folder = Folder::lay_out(driver, compat.as_ref())?;
+    // The links need none of this, and so do not wait for it.
+    let layout = OnceLock::new();
+    let folder =
+        || layout.get_or_init(|| Folder::lay_out(driver, compat::find(image, driver).as_ref()));
     let make = || {
-        folder.make()?;
+        folder().make()?;
         let _ = links::add_for_dri(image, driver);
-        folder.binds.iter().try_for_each(|(source, inner)| fill(source, inner))
+        folder().binds.iter().try_for_each(|(source, inner)| fill(source, inner))
+    };
+    let link = || {
+        let mut covers = links::add(image, driver);
+        covers.extend(register(image, driver, &folder().libraries)?);
+        covers.extend(mask_parameters(image)?);
+        Ok(covers)
     };
     // The two halves take equally long, and share no file.
-    let (covers, made) = in_parallel(|| prepare_image(image, driver, &folder.libraries), make);
-    Ok(Mounts { covers: made.and(covers)?, files: folder.binds })
+    let (covers, made) = in_parallel(link, make);
+    Ok(Mounts { covers: made.and(covers)?, files: layout.into_inner().unwrap_or_default().binds })
 }
 
 /// Where no thread can be started, as under the container's limit on processes, they run in turn.
@@ -69,20 +78,14 @@ fn in_parallel<A, B: Send>(here: impl FnOnce() -> A, there: impl Fn() -> B + Syn
     })
 }
 
-fn prepare_image(image: &Root, driver: &DriverMount, libraries: &[PathBuf]) -> Result<Vec<Cover>> {
-    let mut covers = links::add(image, driver);
+fn register(image: &Root, driver: &DriverMount, libraries: &[PathBuf]) -> Result<Option<Cover>> {
     match loader::register(image, driver, libraries) {
-        Ok(cover) => covers.extend(cover),
-        Err(_) if driver.on_library_path => {}
-        Err(error) => {
-            return Err(error.context(
-                "cannot add the driver to the image's /etc/ld.so.cache; /etc must be a folder of \
-                 the image, and that a file of a usual size",
-            ));
-        }
+        Err(_) if driver.on_library_path => Ok(None),
+        registered => registered.context(
+            "cannot add the driver to the image's /etc/ld.so.cache; /etc must be a folder of the \
+             image, and that a file of a usual size",
+        ),
     }
-    covers.extend(mask_parameters(image)?);
-    Ok(covers)
 }
 
 pub(super) fn install(root: &Path, driver: &DriverMount) -> Result<()> {

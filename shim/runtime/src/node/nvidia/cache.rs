@@ -82,7 +82,8 @@ pub fn refresh(config: &Config) -> Result<()> {
 }
 
 fn read_fresh(path: &Path, stamp: &Stamp, nodes: &Nodes) -> Option<Known> {
-    let entry: Entry = serde_json::from_slice(&files::read(path, 16 << 20).ok()?).ok()?;
+    let bytes = files::read(path, 16 << 20).ok()?;
+    let entry: Entry = serde_json::from_str(str::from_utf8(&bytes).ok()?).ok()?;
     let fresh = entry.stamp == *stamp
         && entry.expires.is_none_or(|expires| SystemTime::now() < expires)
         && entry.watched_times == watched_times(&entry.discovery);

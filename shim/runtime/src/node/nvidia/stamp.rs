@@ -1,10 +1,11 @@
 //! What can be read of the driver cheaply, and changes when a discovery goes stale.
 
 use std::fs;
-use std::os::unix::fs::{DirEntryExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use gpushim_cdi::listing;
 use gpushim_config::{Config, PciAddress};
 use serde::{Deserialize, Serialize};
 
@@ -33,14 +34,14 @@ impl Stamp {
     /// `None` if no driver is loaded.
     pub fn read(config: &Config) -> Option<Self> {
         let kernel_driver = attribute(format!("{PROC}/version"))?;
-        let bound = fs::read_dir("/sys/bus/pci/drivers/nvidia").into_iter().flatten().flatten();
+        let bound = listing::list("/sys/bus/pci/drivers/nvidia".as_ref()).unwrap_or_default();
         let module = fs::metadata("/sys/module/nvidia").map(|module| module.ino());
         Some(Self {
             format: FORMAT,
             driver_root: config.driver_root.clone(),
             kernel_driver,
             listed: listed(),
-            bindings: bound.map(|entry| entry.ino()).chain(module).collect(),
+            bindings: bound.iter().map(|entry| entry.inode).chain(module).collect(),
             drm_changed: modified("/dev/dri"),
             mig_instances: mig_instances(),
         })
