@@ -176,14 +176,15 @@ fn compare_names(a: &[u8], b: &[u8]) -> Ordering {
         };
         runs.map(token).chain([Token::Byte(0)])
     }
-    // What the two share decides nothing, unless it is the start of a number.
     let shared = a.iter().zip(b).take_while(|(a, b)| a == b).count();
+    // Most names part at a letter, and need no tokens.
     if let (Some(a), Some(b)) = (a.get(shared), b.get(shared))
         && !a.is_ascii_digit()
         && !b.is_ascii_digit()
     {
         return (*a as c_char).cmp(&(*b as c_char));
     }
+    // What the two share decides nothing, unless it is the start of a number.
     let start = a[..shared].iter().rposition(|byte| !byte.is_ascii_digit()).map_or(0, |at| at + 1);
     tokens(&a[start..]).cmp(tokens(&b[start..]))
 }

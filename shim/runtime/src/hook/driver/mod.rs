@@ -48,6 +48,8 @@ pub fn prepare(
     umask(Mode::from_bits_truncate(0o022));
     // From here on a relative path is one in the driver's folder.
     env::set_current_dir(dir)?;
+    let programs = &driver.files.programs;
+    ensure!(programs.iter().all(|program| program.file_name().is_some()), "a program has no name");
     // The links need none of this, and so do not wait for it.
     let layout = OnceLock::new();
     let folder =
