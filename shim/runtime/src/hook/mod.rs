@@ -11,6 +11,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use gpushim_cdi::bundle::{MAX_CONFIG_BYTES, view};
 use gpushim_cdi::{HookStage, files};
+use nix::libc::{S_IFIFO, S_IFMT};
+use nix::sys::stat::fstat;
 use serde::{Deserialize, Serialize};
 
 use crate::container::Container;
@@ -81,6 +83,12 @@ impl State {
     }
 }
 
+/// runc alone collects a hook's output in a pipe. It does not mind a state that is left unread, and
+/// can take milliseconds to write it: its one Go scheduler thread is busy waiting for us.
+fn is_called_by_runc() -> bool {
+    fstat(io::stdout()).is_ok_and(|output| output.st_mode & S_IFMT == S_IFIFO)
+}
+
 impl Hook {
     pub fn to_cdi(&self, program: &Path) -> Result<gpushim_cdi::Hook> {
         let hook_name = match self {
@@ -101,8 +109,10 @@ impl Hook {
     pub fn run(argument: &[u8]) -> Result<()> {
         let hook = serde_json::from_slice(argument).context("cannot read the hook's argument");
         let outcome = hook.and_then(Self::carry_out);
-        // A runtime may take an unread pipe for a failure, and may be slow to write it.
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        if !is_called_by_runc() {
+            // Before 1.17, crun fails if we are gone by the time that it writes the state.
+            let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        }
         outcome
     }
 
