@@ -8,10 +8,8 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use oci_spec::runtime as oci;
-use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 
-use crate::bundle::{Document, Env, Item, view};
+use crate::bundle::{Document, Env, Text, text, view};
 use crate::{ContainerEdits, DeviceNode, Hook, HookStage, Mount, NodeType};
 
 /// Given no environment, runc hands a hook its own, which by then can be the image's.
@@ -76,7 +74,7 @@ fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
             .set_file_mode(node.file_mode)
             .set_uid(node.uid.or(Some(user.uid).filter(|uid| *uid > 0)))
             .set_gid(node.gid.or(Some(user.gid).filter(|gid| *gid > 0)));
-        devices.push((&*node.path, device));
+        devices.push((Cow::from(&node.path), text(&device)?));
 
         if matches!(node_type, oci::LinuxDeviceType::B | oci::LinuxDeviceType::C) {
             let access = match node.permissions.as_str() {
@@ -88,9 +86,9 @@ fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
             rules.push(rule.major(node.major).minor(node.minor).access(access).build()?);
         }
     }
-    let path = ["linux", "devices"];
-    let merged = replace_by_path(bundle.get(&path)?, |old: view::Device| old.path, devices)?;
-    bundle.set(&path, &merged.iter().map(|(_, device)| device).collect::<Vec<_>>())?;
+    let listed = bundle.list(&["linux", "devices"])?;
+    let merged = replace_by_path(mem::take(listed), "path", devices).context("linux.devices")?;
+    *listed = merged.into_iter().map(|(_, device)| device).collect();
     bundle.extend(&["linux", "resources", "devices"], rules)
 }
 
@@ -100,25 +98,32 @@ fn add_mounts(bundle: &mut Document, mounts: &[Mount]) -> Result<()> {
     }
     let namespaces: Vec<view::Namespace> = bundle.get(&["linux", "namespaces"])?;
     let idmap = namespaces.iter().any(|namespace| namespace.kind == "user");
-    let added = mounts.iter().map(|mount| (&*mount.container_path, oci_mount(mount, idmap)));
-    let mut merged =
-        replace_by_path(bundle.get(&["mounts"])?, |old: view::Mount| old.destination, added)?;
+    let added = mounts
+        .iter()
+        .map(|mount| Ok((Cow::from(&mount.container_path), text(&oci_mount(mount, idmap))?)));
+    let (added, listed) = (added.collect::<Result<_>>()?, bundle.list(&["mounts"])?);
+    let mut merged = replace_by_path(mem::take(listed), "destination", added).context("mounts")?;
     merged.sort_by_cached_key(|(destination, _)| depth(destination));
-    bundle.set(&["mounts"], &merged.iter().map(|(_, mount)| mount).collect::<Vec<_>>())
+    *listed = merged.into_iter().map(|(_, mount)| mount).collect();
+    Ok(())
 }
 
-/// Appends each added entry, dropping the first earlier one at the same path.
-fn replace_by_path<'a, Old: DeserializeOwned, New>(
-    existing: Vec<Box<RawValue>>,
-    path_of: impl Fn(Old) -> PathBuf,
-    added: impl IntoIterator<Item = (&'a Path, New)>,
-) -> Result<Vec<(Cow<'a, Path>, Item<New>)>> {
-    let mut entries: Vec<(Cow<Path>, _)> = Vec::new();
-    for raw in existing {
-        entries.push((path_of(serde_json::from_str(raw.get())?).into(), Item::Old(raw)));
+/// An entry of a list, and its path in the container.
+type Placed<'path, 'text> = (Cow<'path, Path>, Text<'text>);
+
+/// Appends each added entry, dropping the first earlier one with the same path under `key`.
+fn replace_by_path<'path, 'text>(
+    existing: Vec<Text<'text>>,
+    key: &str,
+    added: Vec<Placed<'path, 'text>>,
+) -> Result<Vec<Placed<'path, 'text>>> {
+    let old = existing.len();
+    let mut entries = Vec::with_capacity(old + added.len());
+    for entry in existing {
+        let path: PathBuf = Document::parse(&entry)?.get(&[key])?;
+        entries.push((path.into(), entry));
     }
-    let old = entries.len();
-    entries.extend(added.into_iter().map(|(path, new)| (path.into(), Item::New(new))));
+    entries.extend(added);
 
     // So a path keeps its last entries: as many as it had, or one.
     let mut room: BTreeMap<&OsStr, usize> = BTreeMap::new();

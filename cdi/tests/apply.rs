@@ -7,9 +7,9 @@ fn applied(bundle: Value, edits: Value) -> Result<Value> {
     let mut edits: ContainerEdits = serde_json::from_value(edits)?;
     edits.device_nodes.iter_mut().try_for_each(|node| node.read_live().map(drop))?;
     let text = bundle.to_string();
-    let mut document = Document::parse(text.as_bytes())?;
+    let mut document = Document::parse(&text)?;
     edits.apply(&mut document)?;
-    Ok(serde_json::from_slice(&document.to_bytes()?)?)
+    Ok(serde_json::from_str(&document.to_text())?)
 }
 
 #[test]

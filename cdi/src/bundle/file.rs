@@ -76,14 +76,14 @@ impl Bundle {
 
     /// The original, to be edited and handed to `save`.
     pub fn document(&self) -> Result<Document<'_>> {
-        Document::parse(&self.original)
+        Document::parse(str::from_utf8(&self.original)?)
     }
 
     /// Replaces the file with `edited`, unless it holds just that already.
     pub fn save(&self, mut edited: Document) -> Result<()> {
         let mut marked = |history_name: &str| {
             edited.set(&["annotations", MARK], &history_name)?;
-            edited.to_bytes()
+            anyhow::Ok(edited.to_text().into_bytes())
         };
         let mut history_name = HISTORY_NAMES[0];
         if let Some(earlier) = &self.earlier {

@@ -6,8 +6,8 @@ mod file;
 mod revert;
 pub mod view;
 
-pub use document::Document;
-pub(crate) use document::Item;
+pub(crate) use document::text;
+pub use document::{Document, Text};
 pub use env::Env;
 pub use file::{Bundle, MAX_CONFIG_BYTES};
 pub use view::View;

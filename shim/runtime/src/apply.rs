@@ -6,11 +6,11 @@ use anyhow::Result;
 use gpushim_cdi::ContainerEdits;
 use gpushim_cdi::bundle::{Document, view};
 use oci_spec::runtime::{PosixRlimitBuilder, PosixRlimitType};
-use serde_json::value::RawValue;
 
 use crate::container::Container;
 use crate::container::pod;
 use crate::hook::{DRIVER_KEY, Hook, toolkit};
+use crate::node::nvidia::UnreadFiles;
 use crate::plan::{DriverMount, Plan};
 use crate::record::Records;
 
@@ -23,14 +23,14 @@ pub(crate) fn apply(
     config: &Path,
     bundle: &mut Document,
 ) -> Result<()> {
-    let mut edits = plan.edits.clone();
+    let mut edits = ContainerEdits::default();
     let mut hooks = Vec::new();
     if let Some(mount) = &plan.driver {
         let root = container.root.clone();
         edits.mounts.push(mount.tmpfs());
         // Inside a user namespace the hook may have no right to read the bundle.
         if container.bundle.namespace("user").is_some() {
-            hooks.push(Hook::Driver { root: Some(root), mount: mount.clone() });
+            hooks.push(Hook::Driver { root: Some(root), mount: mount.read()? });
         } else {
             bundle.set(&[DRIVER_KEY], mount)?;
             hooks.push(Hook::DriverInBundle { root, config: std::path::absolute(config)? });
@@ -54,25 +54,23 @@ pub(crate) fn apply(
     }
 
     if let Some(size) = &plan.shm_size {
-        resize_shm(bundle, size)?;
+        resize_shm(bundle, container, size)?;
     }
     if let Some(bytes) = plan.memlock {
         limit_memlock(bundle, &["process", "rlimits"], bytes)?;
     }
     if plan.drops_toolkit_hook {
-        let path = ["hooks", "prestart"];
-        let hooks = bundle.get::<Vec<Box<RawValue>>>(&path)?.into_iter();
-        let kept = hooks
-            .zip(&container.bundle.hooks.prestart)
-            .filter(|(_, hook)| !toolkit::is_hook(&hook.path));
-        bundle.set(&path, &kept.map(|(raw, _)| raw).collect::<Vec<_>>())?;
+        let mut hooks = container.bundle.hooks.prestart.iter();
+        let listed = bundle.list(&["hooks", "prestart"])?;
+        listed.retain(|_| hooks.next().is_some_and(|hook| !toolkit::is_hook(&hook.path)));
     }
+    plan.edits.apply(bundle)?;
     edits.apply(bundle)
 }
 
 /// The tmpfs and the hook that fills it, for any container.
-pub fn driver_edits(mount: &DriverMount, program: &Path) -> Result<ContainerEdits> {
-    let hook = Hook::Driver { root: None, mount: mount.clone() }.to_cdi(program)?;
+pub fn driver_edits(mount: &DriverMount<UnreadFiles>, program: &Path) -> Result<ContainerEdits> {
+    let hook = Hook::Driver { root: None, mount: mount.read()? }.to_cdi(program)?;
     Ok(ContainerEdits {
         mounts: vec![mount.tmpfs()],
         hooks: vec![hook],
@@ -91,18 +89,17 @@ pub fn limit_memlock(document: &mut Document, path: &[&str], bytes: u64) -> Resu
 }
 
 /// Changes the one option, so that the mount's other fields and its place stay.
-fn resize_shm(bundle: &mut Document, size: &str) -> Result<()> {
-    let mut mounts: Vec<Box<RawValue>> = bundle.get(&["mounts"])?;
-    for raw in mounts.iter_mut().rev() {
-        let mut mount: view::Mount = serde_json::from_str(raw.get())?;
-        if mount.destination == Path::new("/dev/shm") {
-            mount.options.retain(|option| !option.starts_with("size="));
-            mount.options.push(format!("size={size}"));
-            let mut entry = Document::parse(raw.get().as_bytes())?;
-            entry.set(&["options"], &mount.options)?;
-            *raw = serde_json::from_slice(&entry.to_bytes()?)?;
-            break;
-        }
-    }
-    bundle.set(&["mounts"], &mounts)
+fn resize_shm(bundle: &mut Document, container: &Container, size: &str) -> Result<()> {
+    let mut mounts = bundle.list(&["mounts"])?.iter_mut().zip(&container.bundle.mounts);
+    let Some((text, shm)) = mounts.rfind(|(_, mount)| mount.destination == Path::new("/dev/shm"))
+    else {
+        return Ok(());
+    };
+    let mut options = shm.options.clone();
+    options.retain(|option| !option.starts_with("size="));
+    options.push(format!("size={size}"));
+    let mut entry = Document::parse(text)?;
+    entry.set(&["options"], &options)?;
+    *text = entry.to_text().into();
+    Ok(())
 }

@@ -26,5 +26,5 @@ pub fn run(driver_root: &Path) -> Result<Discovery> {
         })?;
     let version = nvml.sys_driver_version().context("NVML gives no driver version")?;
     let (files, watched) = root.files(&version)?;
-    Ok(Discovery { version, files, watched, ..gpus::read(&nvml)? })
+    Ok(Discovery { version, files: files.pack()?, watched, ..gpus::read(&nvml)? })
 }

@@ -105,6 +105,7 @@ fn path(config: &Config) -> PathBuf {
 }
 
 /// Those of every container of the pod. With no record, no plugin has ever given anything.
+#[inline(never)]
 pub fn holdings(pod_uid: &str, config: &Config) -> Result<Vec<Holding>> {
     let path = path(config);
     let holdings = match files::read(&path, MAX_BYTES) {

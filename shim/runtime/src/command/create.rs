@@ -19,6 +19,7 @@ use crate::record::{Record, Records};
 use crate::request::{Request, may_ask};
 use crate::{resolve, subprocess};
 
+#[inline(never)]
 pub fn prepare(
     target: &Target,
     line: &CommandLine,
@@ -67,6 +68,7 @@ pub fn prepare(
 }
 
 /// A restore runs no hook that could bring the driver, and CRIU knows nothing of our mounts.
+#[inline(never)]
 pub fn check_restore(target: &Target, config: &Config) -> Result<()> {
     let Some((container, _)) = open_unless_silent(target, config.defaults != Defaults::default())?
     else {
@@ -124,6 +126,7 @@ fn cannot_write(bundle: &Bundle) -> String {
 
 /// runc tells systemd of a device by its `/dev/char` link, and NVIDIA's nodes get none from udev.
 /// Without one, the container loses the device at the next `systemctl daemon-reload`.
+#[inline(never)]
 fn link_for_systemd(plan: &Plan) {
     let _ = fs::create_dir("/dev/char");
     let nodes =

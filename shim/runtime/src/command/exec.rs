@@ -11,20 +11,21 @@ use crate::apply::limit_memlock;
 use crate::plan::visibility::DEVICE_ORDER;
 use crate::record::{Record, Records, Variable};
 
+#[inline(never)]
 pub fn prepare(id: &str, process: &Path, line: &CommandLine) -> Result<()> {
     // A caller who can keep no records has had no container edited.
     let Ok(records) = Records::under(line.root) else { return Ok(()) };
     let Some(record) = records.read(id)? else { return Ok(()) };
     let rewrite = || {
         let bytes = files::read(process, MAX_CONFIG_BYTES)?;
-        let mut document = Document::parse(&bytes)?;
-        let before = document.to_bytes()?;
+        let mut document = Document::parse(str::from_utf8(&bytes)?)?;
+        let before = document.to_text();
         extend(&mut document, &record)?;
-        let after = document.to_bytes()?;
+        let after = document.to_text();
         if after != before {
             // The runtime is to read the same path, which may be a link to the file.
             let file = process.canonicalize()?;
-            files::replace(&file, &after, Access::same_as(&file)?)?;
+            files::replace(&file, after.as_bytes(), Access::same_as(&file)?)?;
         }
         anyhow::Ok(())
     };

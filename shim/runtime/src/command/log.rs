@@ -24,7 +24,7 @@ impl Log<'_> {
         let lines = decisions.iter().map(|Decision { subject, reason, warning }| {
             (
                 if *warning { "warning" } else { "info" },
-                one_line(&format!("gpushim: {subject}: {reason}")),
+                one_line(&["gpushim: ", subject, ": ", reason].concat()),
             )
         });
         if self.path.is_some() {
@@ -59,16 +59,16 @@ impl Log<'_> {
     fn append(self, lines: impl ExactSizeIterator<Item = (&'static str, String)>) {
         let Some(path) = self.path.filter(|_| lines.len() > 0) else { return };
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let line = |(level, message)| {
-            let message = serde_json::to_string(&message).unwrap_or_default();
-            match self.json {
+        let mut text = String::new();
+        for (level, message) in lines {
+            let message = &*serde_json::to_string(&message).unwrap_or_default();
+            text.extend(match self.json {
                 true => {
-                    format!("{{\"level\":\"{level}\",\"msg\":{message},\"time\":\"{time}\"}}\n")
+                    ["{\"level\":\"", level, "\",\"msg\":", message, ",\"time\":\"", &time, "\"}\n"]
                 }
-                false => format!("time=\"{time}\" level={level} msg={message}\n"),
-            }
-        };
-        let text: String = lines.map(line).collect();
+                false => ["time=\"", &time, "\" level=", level, " msg=", message, "\n"],
+            });
+        }
         let file = OpenOptions::new().create(true).append(true).mode(0o644).open(path);
         let _ = file.and_then(|mut file| file.write_all(text.as_bytes()));
     }

@@ -61,6 +61,7 @@ fn run(line: &CommandLine, log: Log) -> Result<Infallible> {
 
 /// A pod's sandbox is never edited, so it has no hook to release the links that its containers
 /// attached. What fails here is reclaimed at the next attach.
+#[inline(never)]
 fn release_pods_links(id: &str, line: &CommandLine, runtime: &Runtime) -> Result<()> {
     let records = Records::under(line.root)?;
     let owner = records.key(id);

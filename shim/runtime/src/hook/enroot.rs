@@ -22,6 +22,7 @@ use crate::rootfs::Root;
 
 pub const FLAG: &str = "--gpushim-enroot";
 
+#[inline(never)]
 pub fn run() -> Result<Vec<Decision>> {
     let path_in = |name: &str| {
         env::var_os(name)
@@ -153,7 +154,7 @@ fn fstab(plan: &Plan, container: &Container, folder: &Path) -> Result<Vec<u8>> {
             mount.dir.display()
         );
         let driver::Mounts { files, covers } =
-            driver::prepare(&image, folder, mount, |_, _| Ok(()))?;
+            driver::prepare(&image, folder, mount.read()?, |_, _| Ok(()))?;
         add(folder, &mount.dir, "none", &format!("x-create=dir,{FILE}"));
         for (source, inner) in &files {
             add(source, &mount.dir.join(inner), "none", FILE);

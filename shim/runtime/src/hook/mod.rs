@@ -106,6 +106,7 @@ impl Hook {
         })
     }
 
+    #[inline(never)]
     pub fn run(argument: &[u8]) -> Result<()> {
         let hook = serde_json::from_slice(argument).context("cannot read the hook's argument");
         let outcome = hook.and_then(Self::carry_out);
@@ -118,9 +119,9 @@ impl Hook {
 
     fn carry_out(self) -> Result<()> {
         match self {
-            Self::Driver { root: Some(root), mount } => driver::install(&root, &mount),
+            Self::Driver { root: Some(root), mount } => driver::install(&root, mount),
             Self::Driver { root: None, mount } => {
-                driver::install(&State::read()?.container()?.root, &mount)
+                driver::install(&State::read()?.container()?.root, mount)
                     .context("if the driver has changed, run `gpushimctl generate` again")
             }
             Self::DriverInBundle { root, config } => {
@@ -132,7 +133,7 @@ impl Hook {
                     read().with_context(|| format!("cannot read {}", config.display()))?;
                 driver::install(
                     &root,
-                    &mount.context("the bundle changed while it was being started")?,
+                    mount.context("the bundle changed while it was being started")?,
                 )
             }
             Self::Attach { records, interfaces, owner } => {

@@ -14,6 +14,7 @@ pub fn is_hook(program: &Path) -> bool {
     [HOOK_NAME, "nvidia-container-toolkit"].iter().any(|name| program.ends_with(name))
 }
 
+#[inline(never)]
 pub fn stand_in() -> Result<()> {
     let container = State::read().and_then(|state| state.container());
     // A hooks folder can have this called for every container, and most ask for nothing.

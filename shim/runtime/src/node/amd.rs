@@ -16,6 +16,7 @@ pub fn is_loaded() -> bool {
     Path::new(NODES).exists()
 }
 
+#[inline(never)]
 pub(super) fn current() -> Result<(Vec<Gpu>, Option<Driver>)> {
     if !is_loaded() {
         return Ok((Vec::new(), None));

@@ -8,7 +8,7 @@ use gpushim_cdi::{DeviceNode, Mount, QualifiedName};
 use gpushim_config::{Config, PciAddress};
 use serde::{Deserialize, Serialize};
 
-use super::nvidia::DriverFiles;
+use super::nvidia::PackedFiles;
 use super::{amd, live_node, nvidia};
 use crate::sys::names_in;
 
@@ -183,7 +183,7 @@ impl Gpu {
 pub struct Driver {
     pub version: String,
     /// AMD's user-space half comes with the image, so it has none.
-    pub files: DriverFiles,
+    pub files: PackedFiles,
     pub control_nodes: Vec<DeviceNode>,
     pub sockets: Vec<Mount>,
     /// Every card that the kernel lists, in PCI order, whoever can open it.

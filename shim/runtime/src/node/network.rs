@@ -47,6 +47,7 @@ pub enum Namespace {
 }
 
 impl Network {
+    #[inline(never)]
     pub fn read(container: &Container, config: &Config) -> Result<Self> {
         let may_attach = has_capability(Capability::CAP_NET_ADMIN);
         let installed = |listed: &gpushim_config::Network| {

@@ -91,6 +91,7 @@ impl RdmaDevice {
 }
 
 impl Fabric {
+    #[inline(never)]
     pub fn read(driver: Option<&Driver>, config: &Config) -> Result<Self> {
         let mut fabric = Self::from_sysfs(driver);
         let nics: Vec<_> = fabric.devices.iter().map(|device| &device.place).collect();

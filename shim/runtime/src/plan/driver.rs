@@ -10,14 +10,13 @@ use super::{Inputs, Plan, gpus};
 use crate::allocation::GpuSet;
 use crate::container::Container;
 use crate::node::gpu::{Driver, Gpu, Vendor};
-use crate::node::nvidia::{Content, DriverFiles};
+use crate::node::nvidia::{DriverFiles, PackedFiles, UnreadFiles};
 
 /// The engines make `/dev` a tmpfs, so a folder there can be made on a read-only filesystem, leaves
 /// nothing in the image, and cannot be redirected by the image's links.
 const DIR_IN_DEV: &str = "/dev/gpushim";
 const DIR_IN_ROOT: &str = "/.gpushim";
 const USUAL_COMPAT_DIR: &str = "/usr/local/cuda/compat";
-const GPU_PROFILE: &str = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf";
 
 /// A folder of vendor files, the variable that adds to a loader's search, and what it replaces.
 const LOADER_VARIABLES: [(&str, &str, &str); 4] = [
@@ -28,12 +27,14 @@ const LOADER_VARIABLES: [(&str, &str, &str); 4] = [
 ];
 
 /// A tmpfs in the container, and what the driver hook puts in it.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct DriverMount {
+pub struct DriverMount<Files = DriverFiles> {
     pub dir: PathBuf,
     pub version: String,
-    pub files: DriverFiles,
+    pub files: Files,
+    /// The GPUs that EGL and Vulkan are to list, as a bit for each minor.
+    pub gpu_mask: Option<u64>,
     /// Where the image may keep CUDA's forward-compatibility libraries.
     pub compat_dirs: Vec<PathBuf>,
     /// Names in `/dev/dri/by-path`, and the nodes that they lead to.
@@ -46,6 +47,13 @@ impl DriverMount {
     /// Every place that the driver can have had in an image that was committed from a container.
     pub const DIRS: [&str; 2] = [DIR_IN_DEV, DIR_IN_ROOT];
 
+    /// Where in the tmpfs the file is that programs look for at `path`.
+    pub fn inner(path: &Path) -> PathBuf {
+        Path::new("root").join(path.strip_prefix("/").unwrap_or(path))
+    }
+}
+
+impl DriverMount<UnreadFiles> {
     /// For a container of which nothing is known but its GPUs.
     pub fn new<'a>(driver: &Driver, mut gpus: impl Iterator<Item = &'a Gpu>) -> Self {
         // On these, a forward-compatibility library fails with CUDA error 804.
@@ -54,7 +62,8 @@ impl DriverMount {
         Self {
             dir: DIR_IN_DEV.into(),
             version: driver.version.clone(),
-            files: driver.files.clone(),
+            files: driver.files.list.clone(),
+            gpu_mask: None,
             compat_dirs: if consumer { Vec::new() } else { vec![USUAL_COMPAT_DIR.into()] },
             dri_links: Vec::new(),
             on_library_path: false,
@@ -71,9 +80,9 @@ impl DriverMount {
         }
     }
 
-    /// Where in the tmpfs the file is that programs look for at `path`.
-    pub fn inner(path: &Path) -> PathBuf {
-        Path::new("root").join(path.strip_prefix("/").unwrap_or(path))
+    /// As the hook reads it.
+    pub fn read(&self) -> Result<DriverMount> {
+        Ok(serde_json::from_str(&serde_json::to_string(self)?)?)
     }
 }
 
@@ -128,12 +137,13 @@ fn add_files(plan: &mut Plan, inputs: &Inputs, driver: &Driver, own: &[&Gpu]) {
     } else if !plan.destinations(container).any(|path| path.starts_with("/dev/dri")) {
         mount.dri_links = own.iter().flat_map(|gpu| dri_links(gpu)).collect();
     }
-    let has_in = |dir: &str| driver.files.data.iter().any(|(path, _)| path.starts_with(dir));
+    let has_in = |dir: &str| driver.files.data_dirs.iter().any(|data| data.starts_with(dir));
     if !own.is_empty() && (has_in("/etc/vulkan") || has_in("/usr/share/glvnd")) {
-        mount.files.data.push((GPU_PROFILE.into(), gpu_profile(own)));
+        let bits = own.iter().map(|gpu| 1u64.checked_shl(gpu.facts.minor).unwrap_or(0));
+        mount.gpu_mask = Some(bits.fold(0, |mask, bit| mask | bit));
     }
     let dir = mount.dir.display().to_string();
-    let (libraries, programs) = (driver.files.libraries().count(), driver.files.programs.len());
+    let PackedFiles { libraries, programs, .. } = driver.files;
     plan.note(
         format!("driver {}", driver.version),
         format!("{libraries} libraries and {programs} programs, read-only in {dir}"),
@@ -194,19 +204,10 @@ fn set_list(plan: &mut Plan, variable: &str, lists: [&str; 2], reason: &str) {
 }
 
 fn dri_links(gpu: &Gpu) -> impl Iterator<Item = (String, String)> {
-    gpu.display.iter().filter_map(|node| {
-        let name = node.path.file_name()?.to_str()?;
-        let role = if name.starts_with("card") { "card" } else { "render" };
-        Some((format!("pci-{}-{role}", gpu.facts.pci), name.to_owned()))
+    let pci = gpu.facts.pci.to_string();
+    gpu.display.iter().filter_map(move |node| {
+        let name = node.path.to_str()?.strip_prefix("/dev/dri/")?;
+        let role = if name.starts_with("card") { "-card" } else { "-render" };
+        Some((["pci-", &pci, role].concat(), name.to_owned()))
     })
-}
-
-/// EGL and Vulkan list every GPU that the kernel has, unless a profile masks them by minor.
-fn gpu_profile(own: &[&Gpu]) -> Content {
-    let mask =
-        own.iter().fold(0, |mask, gpu| mask | 1u64.checked_shl(gpu.facts.minor).unwrap_or(0));
-    let profile =
-        serde_json::json!({ "name": "gpushim", "settings": ["EGLVisibleDGPUDevices", mask] });
-    let rule = serde_json::json!({ "pattern": [], "profile": "gpushim" });
-    Content::Text(serde_json::json!({ "profiles": [profile], "rules": [rule] }).to_string())
 }

@@ -30,6 +30,7 @@ use crate::container::Container;
 use crate::net::Attachment;
 use crate::node::Inventory;
 use crate::node::gpu::Vendor;
+use crate::node::nvidia::UnreadFiles;
 use crate::request::Request;
 use crate::specs::SpecDevices;
 
@@ -51,7 +52,7 @@ pub struct Plan {
     pub rdma: Vec<String>,
     /// Everything that CDI can say. The fields below are what it cannot.
     pub edits: ContainerEdits,
-    pub driver: Option<DriverMount>,
+    pub driver: Option<DriverMount<UnreadFiles>>,
     pub interfaces: Vec<Attachment>,
     pub memlock: Option<u64>,
     /// The `size` option for `/dev/shm`.
@@ -141,6 +142,7 @@ fn is_step_with_gpus(inputs: &Inputs, allocation: &Allocation) -> bool {
 
 /// One container serves every task, and its variables overwrite each task's own. So it has every
 /// node and no variable, and Slurm's cgroups and variables go on telling the tasks apart.
+#[inline(never)]
 fn add_for_every_task(plan: &mut Plan, inputs: &Inputs) -> Result<Vec<Card>> {
     let Inputs { container, request, inventory, .. } = *inputs;
     inventory.every_node.iter().for_each(|node| plan.give(node, container));

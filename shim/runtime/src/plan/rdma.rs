@@ -34,6 +34,7 @@ pub fn usable<'a>(fabric: &'a Fabric, config: &Config) -> Vec<&'a RdmaDevice> {
     fabric.devices.iter().filter(|device| obstacle(device, config).is_none()).collect()
 }
 
+#[inline(never)]
 pub(super) fn choose<'a>(
     inputs: &Inputs<'a>,
     asked: &Asked<Rdma>,

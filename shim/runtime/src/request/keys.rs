@@ -1,6 +1,5 @@
 //! The `gpushim/` annotations, and the caller's `GPUSHIM_` variables that stand in for them.
 
-use std::collections::HashMap;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
@@ -17,13 +16,17 @@ pub(super) fn variable(name: &str) -> String {
     ["GPUSHIM_", &name.to_ascii_uppercase()].concat()
 }
 
-/// For each key, every spelling of it that was given.
-pub(super) struct Keys<'a>(HashMap<&'static str, Vec<Asked<&'a str>>>);
+/// For each of `NAMES`, every spelling of it that was given.
+#[derive(Default)]
+pub(super) struct Keys<'a>([Vec<Asked<&'a str>>; NAMES.len()]);
+
+fn place_of(name: &str) -> Option<usize> {
+    NAMES.iter().position(|known| *known == name)
+}
 
 impl<'a> Keys<'a> {
     pub fn read(scope: Scope, container: &'a Container) -> Result<Self> {
-        let (mut keys, mut containers_own): (HashMap<_, Vec<_>>, HashMap<_, Vec<_>>) =
-            Default::default();
+        let (Self(mut keys), Self(mut containers_own)) = Default::default();
         let (in_pod, own_name) =
             (pod::is_pod(&container.bundle), pod::container_name(&container.bundle));
         for (key, value) in &container.bundle.annotations {
@@ -34,7 +37,7 @@ impl<'a> Keys<'a> {
                 Some((name, container)) => (name, Some(container)),
                 None => (name, None),
             };
-            let Some(name) = NAMES.into_iter().find(|known| *known == name) else {
+            let Some(place) = place_of(name) else {
                 bail!(
                     "unknown annotation {key:?}; {}the keys are {}",
                     words::suggestion(name, NAMES).replacen('"', &format!("\"{PREFIX}"), 1),
@@ -43,22 +46,22 @@ impl<'a> Keys<'a> {
             };
             let given = Asked { value: &**value, origin: origin(key, value) };
             match only_for {
-                None if scope == Scope::Whole => keys.entry(name).or_default().push(given),
-                Some(_) if only_for == own_name => {
-                    containers_own.entry(name).or_default().push(given)
-                }
+                None if scope == Scope::Whole => keys[place].push(given),
+                Some(_) if only_for == own_name => containers_own[place].push(given),
                 _ => {}
             }
         }
-        keys.extend(containers_own);
-        for name in NAMES {
-            if keys.contains_key(name) {
+        for ((name, given), own) in NAMES.into_iter().zip(&mut keys).zip(containers_own) {
+            if !own.is_empty() {
+                *given = own;
+            }
+            if !given.is_empty() {
                 continue;
             }
             let variable = variable(name);
             let is_set = |value: &&str| !value.trim().is_empty();
             if let Some(value) = container.caller_env.get(&variable).filter(is_set) {
-                keys.insert(name, vec![Asked { value, origin: origin(&variable, value) }]);
+                given.push(Asked { value, origin: origin(&variable, value) });
             } else if let Some(value) = container.bundle.process.env.get(&variable).filter(is_set) {
                 bail!(
                     "{variable} is set in the container's environment, which an image can write, \
@@ -72,7 +75,7 @@ impl<'a> Keys<'a> {
 
     pub fn get<T: FromStr<Err = Error> + PartialEq>(&self, name: &str) -> Result<Option<Asked<T>>> {
         let mut found: Option<Asked<T>> = None;
-        for given in self.0.get(name).into_iter().flatten() {
+        for given in place_of(name).into_iter().flat_map(|place| &self.0[place]) {
             let value = given.value.parse().with_context(|| given.origin.clone())?;
             if let Some(other) = &found {
                 ensure!(other.value == value, "{other} and {given} disagree; remove one");

@@ -37,6 +37,7 @@ pub struct SpecDevice {
 }
 
 impl SpecDevices {
+    #[inline(never)]
     pub fn load(request: &Request, config: &Config) -> Result<Self> {
         let names = &request.cdi;
         let registry = Registry::load_for(&config.cdi_dirs, names, cache::parse);

@@ -15,6 +15,7 @@ use crate::request::{
 
 impl Pod {
     /// The request as it stands for this container, or an error where it needs a grant.
+    #[inline(never)]
     pub fn admit(
         &self,
         mut request: Request,

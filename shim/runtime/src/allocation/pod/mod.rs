@@ -36,6 +36,7 @@ impl Pod {
         Ok(Some(pod))
     }
 
+    #[inline(never)]
     fn identify(container: &Container, config: &Config) -> Result<Self> {
         let annotations = &container.bundle.annotations;
         // An older Podman copies an image's annotations, and a namespace's name brings its grants.
@@ -88,6 +89,7 @@ impl Pod {
         Ok(())
     }
 
+    #[inline(never)]
     pub(super) fn allocation(
         &self,
         container: &Container,

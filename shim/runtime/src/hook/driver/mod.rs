@@ -19,7 +19,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
 use self::folder::Folder;
-use crate::node::nvidia::PROC;
+use crate::node::nvidia::{Content, PROC};
 use crate::plan::DriverMount;
 use crate::rootfs::{Root, path_of};
 
@@ -42,9 +42,11 @@ pub struct Cover {
 pub fn prepare(
     image: &Root,
     dir: &Path,
-    driver: &DriverMount,
+    mut driver: DriverMount,
     fill: fn(&Path, &Path) -> Result<()>,
 ) -> Result<Mounts> {
+    driver.files.data.extend(driver.gpu_mask.map(gpu_profile));
+    let driver = &driver;
     umask(Mode::from_bits_truncate(0o022));
     // From here on a relative path is one in the driver's folder.
     env::set_current_dir(dir)?;
@@ -70,6 +72,14 @@ pub fn prepare(
     Ok(Mounts { covers: made.and(covers)?, files: layout.into_inner().unwrap_or_default().binds })
 }
 
+/// EGL and Vulkan list every GPU that the kernel has, unless a profile masks them.
+fn gpu_profile(mask: u64) -> (PathBuf, Content) {
+    let profile = format!(r#"{{"name":"gpushim","settings":["EGLVisibleDGPUDevices",{mask}]}}"#);
+    let rule = r#"{"pattern":[],"profile":"gpushim"}"#;
+    let text = format!(r#"{{"profiles":[{profile}],"rules":[{rule}]}}"#);
+    ("/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf".into(), Content::Text(text))
+}
+
 /// Where no thread can be started, as under the container's limit on processes, they run in turn.
 fn in_parallel<A, B: Send>(here: impl FnOnce() -> A, there: impl Fn() -> B + Sync) -> (A, B) {
     thread::scope(|scope| {
@@ -90,7 +100,7 @@ fn register(image: &Root, driver: &DriverMount, libraries: &[PathBuf]) -> Result
     }
 }
 
-pub(super) fn install(root: &Path, driver: &DriverMount) -> Result<()> {
+pub(super) fn install(root: &Path, driver: DriverMount) -> Result<()> {
     let image = Root::open(root).with_context(|| format!("cannot open {}", root.display()))?;
     let tmpfs = image.find_direct(&driver.dir).with_context(|| {
         format!("cannot open {}, which must not be a link in the image", driver.dir.display())

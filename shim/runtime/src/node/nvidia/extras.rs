@@ -11,6 +11,7 @@ use crate::sys::{attribute, names_in};
 const IMEX: &str = "nvidia-caps-imex-channels";
 
 /// Empty where the node has no such thing.
+#[inline(never)]
 pub fn read(extra: &Extra, nodes: &Nodes, config: &Config) -> Result<ContainerEdits> {
     let starting_with = |dir: &str, prefix: &str, driver: &str| -> Result<Vec<DeviceNode>> {
         let names =

@@ -12,6 +12,7 @@ use anyhow::Result;
 use gpushim_cdi::Mount;
 use gpushim_config::{Config, PciAddress};
 use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 
 use self::cache::Known;
 pub use self::nodes::Nodes;
@@ -28,7 +29,7 @@ pub struct Discovery {
     pub version: String,
     /// In PCI order. A GPU that has MIG devices is listed as those.
     pub gpus: Vec<GpuFacts>,
-    pub files: DriverFiles,
+    pub files: PackedFiles,
     /// Folders that change when a part of the driver is installed or removed.
     pub watched: Vec<PathBuf>,
     /// Why a GPU is left out, where one has failed.
@@ -59,7 +60,30 @@ pub enum Content {
     Text(String),
 }
 
+/// `DriverFiles` as JSON. A create passes it on to the hook, and has no use for what it says.
+pub type UnreadFiles = Box<RawValue>;
+
+/// The driver's files, and what a plan needs to know of them.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct PackedFiles {
+    pub list: UnreadFiles,
+    pub libraries: usize,
+    pub programs: usize,
+    /// The folders of `DriverFiles::data`.
+    pub data_dirs: Vec<String>,
+}
+
 impl DriverFiles {
+    pub fn pack(&self) -> Result<PackedFiles> {
+        let dirs = self.data.iter().filter_map(|(path, _)| path.parent()?.to_str());
+        Ok(PackedFiles {
+            list: to_raw_value(self)?,
+            libraries: self.libraries().count(),
+            programs: self.programs.len(),
+            data_dirs: dirs.map(String::from).collect(),
+        })
+    }
+
     pub fn libraries(&self) -> impl Iterator<Item = (&Path, &Library)> {
         self.libraries.iter().flat_map(|(dir, files)| files.iter().map(|file| (&**dir, file)))
     }
@@ -69,21 +93,18 @@ pub fn is_loaded() -> bool {
     Path::new(PROC).join("version").exists()
 }
 
-/// The GPUs that the kernel lists, in PCI order.
-fn listed() -> Vec<PciAddress> {
-    let names = names_in(format!("{PROC}/gpus"));
-    let mut slots: Vec<_> = names.iter().filter_map(|name| PciAddress::parse(name)).collect();
-    slots.sort();
-    slots
-}
-
-/// As `listed`, without those that `NVreg_ExcludedGpus` keeps from everyone.
+/// The GPUs that the kernel lists, in PCI order, without those that `NVreg_ExcludedGpus` keeps from
+/// everyone.
 pub fn slots() -> Vec<PciAddress> {
     let is_excluded = |slot: &PciAddress| {
         let text = attribute(format!("{PROC}/gpus/{slot}/information")).unwrap_or_default();
         text.lines().any(|line| line.starts_with("GPU Excluded:") && line.ends_with("Yes"))
     };
-    listed().into_iter().filter(|slot| !is_excluded(slot)).collect()
+    let names = names_in(format!("{PROC}/gpus"));
+    let mut slots: Vec<_> = names.iter().filter_map(|name| PciAddress::parse(name)).collect();
+    slots.retain(|slot| !is_excluded(slot));
+    slots.sort();
+    slots
 }
 
 pub fn is_gpu_name(node: &str) -> bool {

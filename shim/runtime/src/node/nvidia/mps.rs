@@ -20,6 +20,7 @@ pub struct Daemon {
     pub shares_shm: bool,
 }
 
+#[inline(never)]
 pub fn find(container: &Container, config: &Config) -> Result<Daemon> {
     let (pipe_dir, shm_dir) = (&config.mps.pipe_dir, &config.mps.shm_dir);
     let remedy = |what: String| format!("{what}, or set [mps] in {}", config.path.display());
