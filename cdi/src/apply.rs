@@ -65,17 +65,18 @@ fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
             NodeType::Unbuffered => oci::LinuxDeviceType::U,
             NodeType::Fifo => oci::LinuxDeviceType::P,
         };
-        let mut device = oci::LinuxDevice::default();
-        device
-            .set_path(node.path.clone())
-            .set_typ(node_type)
-            .set_major(node.major)
-            .set_minor(node.minor)
-            .set_file_mode(node.file_mode)
-            .set_uid(node.uid.or(Some(user.uid).filter(|uid| *uid > 0)))
-            .set_gid(node.gid.or(Some(user.gid).filter(|gid| *gid > 0)));
-        devices.push((Cow::from(&node.path), text(&device)?));
-
+        if !node.made_by_hook {
+            let (mut device, (uid, gid)) = (oci::LinuxDevice::default(), node.owner(&user));
+            device
+                .set_path(node.path.clone())
+                .set_typ(node_type)
+                .set_major(node.major)
+                .set_minor(node.minor)
+                .set_file_mode(node.file_mode)
+                .set_uid(uid)
+                .set_gid(gid);
+            devices.push((Cow::from(&node.path), text(&device)?));
+        }
         if matches!(node_type, oci::LinuxDeviceType::B | oci::LinuxDeviceType::C) {
             let access = match node.permissions.as_str() {
                 "" => "rwm",

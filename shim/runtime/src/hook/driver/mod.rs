@@ -2,14 +2,16 @@
 //! is switched, so host paths still resolve.
 
 pub mod compat;
+mod dri;
 mod folder;
+mod jobs;
 mod links;
 mod loader;
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::{env, fs, io, panic, thread};
+use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
@@ -56,20 +58,20 @@ pub fn prepare(
     let layout = OnceLock::new();
     let folder =
         || layout.get_or_init(|| Folder::lay_out(driver, compat::find(image, driver).as_ref()));
-    let make = || {
-        folder().make()?;
-        let _ = links::add_for_dri(image, driver);
-        folder().binds.iter().try_for_each(|(source, inner)| fill(source, inner))
-    };
-    let link = || {
-        let mut covers = links::add(image, driver);
-        covers.extend(register(image, driver, &folder().libraries)?);
-        covers.extend(mask_parameters(image)?);
-        Ok(covers)
-    };
-    // The two halves take equally long, and share no file.
-    let (covers, made) = in_parallel(link, make);
-    Ok(Mounts { covers: made.and(covers)?, files: layout.into_inner().unwrap_or_default().binds })
+    let no_cover = |()| Vec::new();
+    // The longest come first. No two write the same file.
+    let covers = jobs::run(&[
+        &|| Ok(links::add(image, driver)),
+        &|| {
+            folder().make()?;
+            folder().binds.iter().try_for_each(|(source, inner)| fill(source, inner)).map(no_cover)
+        },
+        &|| register(image, driver, &folder().libraries).map(Vec::from_iter),
+        &|| dri::make_nodes(image, &driver.dri_nodes).map(no_cover),
+        &|| dri::link_by_path(image, &driver.dri_links).or(Ok(())).map(no_cover),
+        &|| mask_parameters(image).map(Vec::from_iter),
+    ])?;
+    Ok(Mounts { covers, files: layout.into_inner().unwrap_or_default().binds })
 }
 
 /// EGL and Vulkan list every GPU that the kernel has, unless a profile masks them.
@@ -78,16 +80,6 @@ fn gpu_profile(mask: u64) -> (PathBuf, Content) {
     let rule = r#"{"pattern":[],"profile":"gpushim"}"#;
     let text = format!(r#"{{"profiles":[{profile}],"rules":[{rule}]}}"#);
     ("/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf".into(), Content::Text(text))
-}
-
-/// Where no thread can be started, as under the container's limit on processes, they run in turn.
-fn in_parallel<A, B: Send>(here: impl FnOnce() -> A, there: impl Fn() -> B + Sync) -> (A, B) {
-    thread::scope(|scope| {
-        let other = thread::Builder::new().spawn_scoped(scope, &there);
-        let first = here();
-        let second = other.map_or_else(|_| Ok(there()), thread::ScopedJoinHandle::join);
-        (first, second.unwrap_or_else(|cause| panic::resume_unwind(cause)))
-    })
 }
 
 fn register(image: &Root, driver: &DriverMount, libraries: &[PathBuf]) -> Result<Option<Cover>> {
