@@ -7,10 +7,12 @@ use std::mem;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
+use indexmap::IndexMap;
 use oci_spec::runtime as oci;
+use serde_json::value::{RawValue, to_raw_value};
 
 use crate::bundle::{Document, Env, Text, text, view};
-use crate::{ContainerEdits, DeviceNode, Hook, HookStage, Mount, NodeType};
+use crate::{ContainerEdits, DeviceNode, Hook, HookStage, Mount, NetDevice, NodeType};
 
 /// Given no environment, runc hands a hook its own, which by then can be the image's.
 const DEFAULT_HOOK_ENV: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -24,10 +26,7 @@ impl ContainerEdits {
             bundle.set(&["process", "env"], &env)?;
         }
         add_device_nodes(bundle, &self.device_nodes)?;
-        for device in &self.net_devices {
-            let moved = oci::LinuxNetDeviceBuilder::default().name(&device.name).build()?;
-            bundle.set(&["linux", "netDevices", &device.host_interface_name], &moved)?;
-        }
+        add_net_devices(bundle, &self.net_devices)?;
         add_mounts(bundle, &self.mounts)?;
         for stage in HookStage::ALL {
             let hooks = self.hooks.iter().filter(|hook| hook.hook_name == stage);
@@ -65,18 +64,17 @@ fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
             NodeType::Unbuffered => oci::LinuxDeviceType::U,
             NodeType::Fifo => oci::LinuxDeviceType::P,
         };
-        if !node.made_by_hook {
-            let (mut device, (uid, gid)) = (oci::LinuxDevice::default(), node.owner(&user));
-            device
-                .set_path(node.path.clone())
-                .set_typ(node_type)
-                .set_major(node.major)
-                .set_minor(node.minor)
-                .set_file_mode(node.file_mode)
-                .set_uid(uid)
-                .set_gid(gid);
-            devices.push((Cow::from(&node.path), text(&device)?));
-        }
+        let mut device = oci::LinuxDevice::default();
+        device
+            .set_path(node.path.clone())
+            .set_typ(node_type)
+            .set_major(node.major)
+            .set_minor(node.minor)
+            .set_file_mode(node.file_mode)
+            .set_uid(node.uid.or(Some(user.uid).filter(|uid| *uid > 0)))
+            .set_gid(node.gid.or(Some(user.gid).filter(|gid| *gid > 0)));
+        devices.push((Cow::from(&node.path), text(&device)?));
+
         if matches!(node_type, oci::LinuxDeviceType::B | oci::LinuxDeviceType::C) {
             let access = match node.permissions.as_str() {
                 "" => "rwm",
@@ -91,6 +89,19 @@ fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
     let merged = replace_by_path(mem::take(listed), "path", devices).context("linux.devices")?;
     *listed = merged.into_iter().map(|(_, device)| device).collect();
     bundle.extend(&["linux", "resources", "devices"], rules)
+}
+
+fn add_net_devices(bundle: &mut Document, devices: &[NetDevice]) -> Result<()> {
+    if devices.is_empty() {
+        return Ok(());
+    }
+    let path = ["linux", "netDevices"];
+    let mut listed: IndexMap<String, Box<RawValue>> = bundle.get(&path)?;
+    for device in devices {
+        let moved = oci::LinuxNetDeviceBuilder::default().name(&device.name).build()?;
+        listed.insert(device.host_interface_name.clone(), to_raw_value(&moved)?);
+    }
+    bundle.set(&path, &listed)
 }
 
 fn add_mounts(bundle: &mut Document, mounts: &[Mount]) -> Result<()> {

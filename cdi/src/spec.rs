@@ -5,8 +5,6 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::bundle::view::User;
-
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -89,18 +87,9 @@ pub struct DeviceNode {
     pub uid: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub gid: Option<u32>,
-    /// A hook makes the node, so the bundle gets only its cgroup rule.
-    #[serde(skip)]
-    pub made_by_hook: bool,
 }
 
 impl DeviceNode {
-    /// Its user and group in a container that runs as `user`. `None` is root's.
-    pub fn owner(&self, user: &User) -> (Option<u32>, Option<u32>) {
-        let unless_root = |id| Some(id).filter(|id| *id > 0);
-        (self.uid.or(unless_root(user.uid)), self.gid.or(unless_root(user.gid)))
-    }
-
     pub fn is_same_device(&self, other: &Self) -> bool {
         (self.node_type, self.major, self.minor) == (other.node_type, other.major, other.minor)
     }

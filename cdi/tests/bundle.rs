@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gpushim_cdi::ContainerEdits;
-use gpushim_cdi::bundle::{Bundle, View};
+use gpushim_cdi::bundle::{Bundle, Document, View};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -37,6 +37,19 @@ fn what_is_not_edited_is_not_even_reformatted() -> Result<()> {
     fs::set_permissions(&path, fs::Permissions::from_mode(0o640))?;
     assert_eq!(edit(&path, &json!({ "env": ["A=1"] }))?.matches(exotic).count(), 2);
     assert_eq!(path.metadata()?.permissions().mode() & 0o777, 0o640);
+    Ok(())
+}
+
+#[test]
+fn an_escaped_key_is_found_and_a_repeated_one_is_left_once_if_edited() -> Result<()> {
+    let (_dir, path) = config_with(r#"{"a\"b":1,"pr\u006fcess":{"env":["A=0"],"x":1,"x":2}}"#)?;
+    let edited = edit(&path, &json!({ "env": ["A=1"] }))?;
+    assert!(edited.starts_with(r#"{"a\"b":1,"process":{"env":["A=1"],"x":1,"x":2},"#), "{edited}");
+
+    let mut document = Document::parse(r#"{"list":[1],"list":[ 2 , {"b" : 3} ]}"#)?;
+    document.extend(&["list"], [4])?;
+    assert_eq!(document.get::<Value>(&["list"])?, json!([2, { "b": 3 }, 4]));
+    assert_eq!(document.to_text(), r#"{"list":[2,{"b" : 3},4]}"#);
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 /// One JSON value.
 pub type Text<'a> = Cow<'a, str>;
 
-/// Its fields, in their order. Where a key repeats, the last one counts, as it does in Go.
+/// Its fields, in their order. Where a key repeats, the last one counts.
 #[derive(Debug, Default)]
 pub struct Document<'a>(Vec<(Cow<'a, str>, Node<'a>)>);
 
@@ -83,9 +83,14 @@ impl<'a> Document<'a> {
         }
     }
 
-    /// One that is missing is made null.
+    /// One that is missing is made null. Its namesakes go, as runtimes differ on which they read.
     fn node(&mut self, path: &[&str]) -> Result<&mut Node<'a>> {
         let (key, rest) = path.split_first().context("the path is empty")?;
+        let mut copies = self.0.iter().filter(|(other, _)| other == key).count();
+        self.0.retain(|(other, _)| {
+            copies -= usize::from(other == key);
+            other != key || copies == 0
+        });
         let place = self.place_of(key).unwrap_or_else(|| {
             self.0.push(((*key).to_owned().into(), Node::NULL));
             self.0.len() - 1

@@ -1,3 +1,5 @@
+use std::process::Stdio;
+
 use crate::support::*;
 
 #[test]
@@ -149,6 +151,40 @@ fn the_driver_is_installed_where_the_hook_may_start_no_thread() {
         let report: Report = bundle.command("runc run").succeed()?.parse()?;
         assert_eq!(report.cuda, uuids(Pairs4, &[0]));
         assert_has(&fs::read_to_string("/run/trace")?, "INJECTED");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_bundle_from_before_the_hook_wrote_the_gpu_profile_still_starts() {
+    on_node(Pairs4, || {
+        let bundle = asking("gpus=0")?;
+        edit_only(&bundle)?;
+        bundle.edit(|config| {
+            let driver = config["io.gpushim.driver"].as_object_mut().unwrap();
+            assert!(driver.remove("gpuMask").is_some());
+        })?;
+        let report: Report = bundle.command("runc run").succeed()?.parse()?;
+        assert_eq!(report.cuda, uuids(Pairs4, &[0]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_hook_waits_for_the_state_unless_its_output_is_piped_as_by_runc() {
+    on_node(Plain, || {
+        let hook = |output: Stdio| {
+            let mut hook = command("gpushim --gpushim-hook {}");
+            hook.stdin(Stdio::piped()).stdout(output).stderr(Stdio::null()).spawn()
+        };
+        let (mut by_crun, mut by_runc) = (hook(Stdio::null())?, hook(Stdio::piped())?);
+        wait_until("runc's has ended", || by_runc.try_wait().is_ok_and(|end| end.is_some()))?;
+        let calls = format!("/proc/{}/syscall", by_crun.id());
+        let reading = format!("{} 0x0 ", nix::libc::SYS_read);
+        wait_until("crun's reads its input", || {
+            fs::read_to_string(&calls).is_ok_and(|call| call.starts_with(&reading))
+        })?;
+        assert!(!by_crun.wait()?.success());
         Ok(())
     });
 }

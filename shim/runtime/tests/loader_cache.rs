@@ -70,6 +70,17 @@ proptest! {
     }
 
     #[test]
+    fn preferring_is_a_stable_sort_with_the_new_entries_ahead(
+        old in prop::collection::vec("/[ab]/lib[a-c]\\.so\\.(9|10)", 0..20),
+        new in prop::collection::vec("/[cd]/lib[a-d]\\.so\\.(9|10)", 0..20),
+    ) {
+        let mut cache = cache_of(&old);
+        cache.prefer(cache_of(&new).entries);
+        let together = [&new[..], &old].concat();
+        prop_assert_eq!(cache, cache_of(&together));
+    }
+
+    #[test]
     fn a_damaged_cache_is_dropped_or_stays_small(
         damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..6),
         length in 0..400usize,

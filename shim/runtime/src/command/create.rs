@@ -1,5 +1,6 @@
 //! `create` and `run`, which edit the bundle, and `restore`, which cannot.
 
+use std::cell::LazyCell;
 use std::fs;
 use std::os::unix::fs::symlink;
 
@@ -31,8 +32,8 @@ pub fn prepare(
     let earlier = records.as_ref().ok().filter(|records| records.has(target.id));
     // The runtime will refuse an ID that is in use, and that container's record must stay as it is.
     // The bundle is edited all the same, as the container may be deleted meanwhile.
-    let is_in_use = || runtime.state(target.id, line.root).is_some();
-    let keeps_record = earlier.is_some() && is_in_use();
+    let is_in_use = LazyCell::new(|| runtime.state(target.id, line.root).is_some());
+    let keeps_record = earlier.is_some() && *is_in_use;
     if let Some(records) = earlier.filter(|_| !keeps_record) {
         records.remove(target.id);
     }
@@ -57,7 +58,7 @@ pub fn prepare(
         runtime.check(&plan)?;
         let record =
             Record::new(target.id, (&runtime.0, line.root), &plan, &container, bundle.path())?;
-        let is_new = !(keeps_record || runtime.may_know(target.id, line.root) && is_in_use());
+        let is_new = !(keeps_record || runtime.may_know(target.id, line.root) && *is_in_use);
         edit(is_new.then_some(&record), &plan, &container, &bundle, &records?)?;
         if line.systemd_cgroup {
             link_for_systemd(&plan);

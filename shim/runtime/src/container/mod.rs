@@ -4,11 +4,10 @@ mod devices;
 pub mod pod;
 
 use std::cell::OnceCell;
-use std::ffi::{CStr, c_char};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpushim_cdi::bundle::view::text_of;
 use gpushim_cdi::bundle::{Bundle, Env, MAX_CONFIG_BYTES, View};
 use gpushim_cdi::files;
 
@@ -72,16 +71,12 @@ impl Container {
 }
 
 fn caller_env() -> Env {
-    unsafe extern "C" {
-        static environ: *const *const c_char;
-    }
-    // `env::vars_os` would take each entry apart, at three times the cost.
-    // SAFETY: the C library ends this list of strings with null, and we never set a variable.
-    let entries = unsafe {
-        let entries = (0..).map(|place| *environ.add(place)).take_while(|entry| !entry.is_null());
-        entries.map(|entry| text_of(CStr::from_ptr(entry).to_bytes()).into_owned()).collect()
+    let entry = |(name, value): (OsString, OsString)| {
+        let bytes = [name.as_encoded_bytes(), value.as_encoded_bytes()].join(&b'=');
+        String::from_utf8(bytes)
+            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into())
     };
-    Env(entries)
+    Env(std::env::vars_os().map(entry).collect())
 }
 
 pub(crate) fn read(config_json: &Path) -> Result<Vec<u8>> {

@@ -83,8 +83,8 @@ impl State {
     }
 }
 
-/// runc alone collects a hook's output in a pipe. It does not mind a state that is left unread, and
-/// can take milliseconds to write it: its one Go scheduler thread is busy waiting for us.
+/// runc collects a hook's output in a pipe, where crun and youki drop it. It does not mind a state
+/// that is left unread, and can take milliseconds to write it, as it runs Go on one thread by then.
 fn is_called_by_runc() -> bool {
     fstat(io::stdout()).is_ok_and(|output| output.st_mode & S_IFMT == S_IFIFO)
 }

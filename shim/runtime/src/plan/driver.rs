@@ -1,10 +1,9 @@
 //! The driver's control nodes and files.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use gpushim_cdi::{DeviceNode, Mount};
+use gpushim_cdi::Mount;
 use serde::{Deserialize, Serialize};
 
 use super::{Inputs, Plan, gpus};
@@ -38,9 +37,6 @@ pub struct DriverMount<Files = DriverFiles> {
     pub gpu_mask: Option<u64>,
     /// Where the image may keep CUDA's forward-compatibility libraries.
     pub compat_dirs: Vec<PathBuf>,
-    /// Nodes in `/dev/dri` that the bundle has only rules for.
-    #[serde(default)]
-    pub dri_nodes: Vec<DeviceNode>,
     /// Names in `/dev/dri/by-path`, and the nodes that they lead to.
     pub dri_links: Vec<(String, String)>,
     /// `LD_LIBRARY_PATH` names the libraries, so the container can do without the loader's cache.
@@ -69,7 +65,6 @@ impl DriverMount<UnreadFiles> {
             files: driver.files.list.clone(),
             gpu_mask: None,
             compat_dirs: if consumer { Vec::new() } else { vec![USUAL_COMPAT_DIR.into()] },
-            dri_nodes: Vec::new(),
             dri_links: Vec::new(),
             on_library_path: false,
         }
@@ -141,7 +136,6 @@ fn add_files(plan: &mut Plan, inputs: &Inputs, driver: &Driver, own: &[&Gpu]) {
         mount.dir = DIR_IN_ROOT.into();
     } else if !plan.destinations(container).any(|path| path.starts_with("/dev/dri")) {
         mount.dri_links = own.iter().flat_map(|gpu| dri_links(gpu)).collect();
-        mount.dri_nodes = leave_dri_nodes_to_hook(plan, inputs);
     }
     let has_in = |dir: &str| driver.files.data_dirs.iter().any(|data| data.starts_with(dir));
     if !own.is_empty() && (has_in("/etc/vulkan") || has_in("/usr/share/glvnd")) {
@@ -194,26 +188,6 @@ fn add_files(plan: &mut Plan, inputs: &Inputs, driver: &Driver, own: &[&Gpu]) {
         }
     }
     plan.driver = Some(mount);
-}
-
-/// runc takes five times as long over a node as the hook does, and most of a GPU's nodes are these.
-fn leave_dri_nodes_to_hook(plan: &mut Plan, inputs: &Inputs) -> Vec<DeviceNode> {
-    let Inputs { container, specs, .. } = *inputs;
-    let is_dri = |path: &PathBuf| path.as_os_str().as_bytes().starts_with(b"/dev/dri/");
-    let listed = container.bundle.linux.devices.iter().map(|device| &device.path);
-    let others_give_some = listed.chain(specs.nodes().map(|node| &node.path)).any(is_dri);
-    let dev = container.bundle.mount_at("/dev");
-    let is_read_only = dev.is_some_and(|dev| dev.options.iter().any(|option| option == "ro"));
-    if others_give_some || is_read_only || container.remapped {
-        return Vec::new();
-    }
-    let nodes = plan.edits.device_nodes.iter_mut().filter(|node| is_dri(&node.path));
-    let leave = |node: &mut DeviceNode| {
-        node.made_by_hook = true;
-        let (uid, gid) = node.owner(&container.bundle.process.user);
-        DeviceNode { uid, gid, node_type: None, ..node.clone() }
-    };
-    nodes.map(leave).collect()
 }
 
 fn is_compat_dir(dir: &str) -> bool {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::readlinkat;
+use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{UnlinkatFlags, symlinkat, unlinkat};
 
 use super::Cover;
@@ -69,6 +70,19 @@ fn link_libraries(image: &Root, driver: &DriverMount) {
     {
         link(&dir, "nvidia-drm_gbm.so".as_ref(), &lib.join(allocator));
     }
+}
+
+/// These are in the container's own `/dev`, and so leave nothing in the image.
+pub fn add_for_dri(image: &Root, driver: &DriverMount) -> nix::Result<()> {
+    if driver.dri_links.is_empty() {
+        return Ok(());
+    }
+    let dri = image.find_direct("/dev/dri".as_ref())?;
+    mkdirat(&dri, "by-path", Mode::from_bits_truncate(0o755))?;
+    let mut links = driver.dri_links.iter();
+    links.try_for_each(|(name, node)| {
+        symlinkat(&*format!("../{node}"), &dri, &*format!("by-path/{name}"))
+    })
 }
 
 /// Whether `path`, which is in `dir`, now leads to `target`.

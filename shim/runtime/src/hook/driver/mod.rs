@@ -2,7 +2,6 @@
 //! is switched, so host paths still resolve.
 
 pub mod compat;
-mod dri;
 mod folder;
 mod jobs;
 mod links;
@@ -67,8 +66,7 @@ pub fn prepare(
             folder().binds.iter().try_for_each(|(source, inner)| fill(source, inner)).map(no_cover)
         },
         &|| register(image, driver, &folder().libraries).map(Vec::from_iter),
-        &|| dri::make_nodes(image, &driver.dri_nodes).map(no_cover),
-        &|| dri::link_by_path(image, &driver.dri_links).or(Ok(())).map(no_cover),
+        &|| links::add_for_dri(image, driver).or(Ok(())).map(no_cover),
         &|| mask_parameters(image).map(Vec::from_iter),
     ])?;
     Ok(Mounts { covers, files: layout.into_inner().unwrap_or_default().binds })
