@@ -8,7 +8,12 @@ work=/run/start-code
 
 if [ -z "${SIMNODE:-}" ]; then
     cargo build --workspace
-    CARGO_PROFILE_RELEASE_STRIP=false cargo build --release --target-dir target/named
+    # Any change to the profile itself would change which of two equal functions is kept.
+    install /dev/stdin target/keep-names <<'END'
+#!/bin/bash
+exec "${@/#strip=symbols/strip=none}"
+END
+    RUSTC_WRAPPER=$PWD/target/keep-names cargo build --release --target-dir target/named
     exec target/debug/simnode nvswitch8 integration/scripts/start-code.sh
 fi
 mount --bind target/named/release/gpushim /usr/local/bin/gpushim
