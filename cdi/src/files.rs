@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{File, Permissions};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
@@ -117,24 +117,13 @@ fn replace_at(dir: BorrowedFd, path: &Path, parts: &[&[u8]], access: Access) -> 
     attempts.find(|outcome| !is_swept(outcome)).unwrap_or(Err(Errno::ENOENT.into()))
 }
 
-/// In one call, unless the disk fills up.
-fn write_all(file: &mut File, parts: &[&[u8]]) -> io::Result<()> {
-    let slices: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
-    let mut written = file.write_vectored(&slices)?;
-    parts.iter().try_for_each(|part| {
-        let done = written.min(part.len());
-        written -= done;
-        file.write_all(&part[done..])
-    })
-}
-
 fn write_by_draft(dir: BorrowedFd, path: &Path, parts: &[&[u8]], access: Access) -> io::Result<()> {
     let draft = path.with_file_name(draft_name());
     let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
     let mut file = File::from(openat(dir, &draft, flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
     let mut publish = || {
         let _ = file.try_lock();
-        write_all(&mut file, parts)?;
+        parts.iter().try_for_each(|part| file.write_all(part))?;
         if let Some((uid, gid)) = access.owner {
             // Only root can give a file away; anyone else's copy is theirs.
             let _ = fchown(&file, Some(uid), Some(gid));

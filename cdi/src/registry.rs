@@ -66,7 +66,9 @@ impl Registry {
     /// Parses only the files whose bytes mention the vendor of one of `names`.
     pub fn load_for(dirs: &[PathBuf], names: &[QualifiedName], parse: Parse) -> Self {
         let vendors: HashSet<&str> = names.iter().map(QualifiedName::vendor).collect();
-
+        if vendors.is_empty() {
+            return Self::default();
+        }
         let finders: Vec<_> = vendors.into_iter().map(memmem::Finder::new).collect();
         Self::load_matching(
             dirs,

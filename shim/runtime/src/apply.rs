@@ -23,14 +23,14 @@ pub(crate) fn apply(
     config: &Path,
     bundle: &mut Document,
 ) -> Result<()> {
-    let mut edits = ContainerEdits::default();
+    let mut edits = plan.edits.clone();
     let mut hooks = Vec::new();
     if let Some(mount) = &plan.driver {
         let root = container.root.clone();
         edits.mounts.push(mount.tmpfs());
         // Inside a user namespace the hook may have no right to read the bundle.
         if container.bundle.namespace("user").is_some() {
-            hooks.push(Hook::Driver { root: Some(root), mount: mount.read()? });
+            hooks.push(Hook::Driver { root: Some(root), mount: mount.clone() });
         } else {
             bundle.set(&[DRIVER_KEY], mount)?;
             hooks.push(Hook::DriverInBundle { root, config: std::path::absolute(config)? });
@@ -64,13 +64,12 @@ pub(crate) fn apply(
         let listed = bundle.list(&["hooks", "prestart"])?;
         listed.retain(|_| hooks.next().is_some_and(|hook| !toolkit::is_hook(&hook.path)));
     }
-    plan.edits.apply(bundle)?;
     edits.apply(bundle)
 }
 
 /// The tmpfs and the hook that fills it, for any container.
 pub fn driver_edits(mount: &DriverMount<UnreadFiles>, program: &Path) -> Result<ContainerEdits> {
-    let hook = Hook::Driver { root: None, mount: mount.read()? }.to_cdi(program)?;
+    let hook = Hook::Driver { root: None, mount: mount.clone() }.to_cdi(program)?;
     Ok(ContainerEdits {
         mounts: vec![mount.tmpfs()],
         hooks: vec![hook],

@@ -40,10 +40,7 @@ pub fn resolve(container: &Container, config: &Config) -> Result<Option<Plan>> {
     if !request.asks(container, config) && !container.calls_toolkit_hook() {
         return Ok(None);
     }
-    let specs = match request.cdi.is_empty() {
-        true => SpecDevices::default(),
-        false => SpecDevices::load(&request, config)?,
-    };
+    let specs = SpecDevices::load(&request, config)?;
     let read_node = || Inventory::current(&request, &specs, container, config);
     let mut inventory = read_node()?;
     // A pod with no claim to a GPU must not undo an operator's unloading of the driver.

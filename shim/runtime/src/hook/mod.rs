@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::container::Container;
 use crate::net::{Attachment, Ledger};
+use crate::node::nvidia::{DriverFiles, UnreadFiles};
 use crate::plan::DriverMount;
 use crate::record::Records;
 
@@ -39,11 +40,11 @@ struct InBundle {
 /// Stored in bundles, and run by whichever release is installed by then: only add to it.
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
-pub(crate) enum Hook {
+pub(crate) enum Hook<Files = DriverFiles> {
     /// With no `root`, the hook looks in the bundle for it.
     Driver {
         root: Option<PathBuf>,
-        mount: DriverMount,
+        mount: DriverMount<Files>,
     },
     /// As `Driver`, with the mount under `DRIVER_KEY` in this `config.json`. runc encodes and
     /// decodes a hook's arguments many times over, and the list of files would cost a millisecond.
@@ -89,7 +90,7 @@ fn is_called_by_runc() -> bool {
     fstat(io::stdout()).is_ok_and(|output| output.st_mode & S_IFMT == S_IFIFO)
 }
 
-impl Hook {
+impl Hook<UnreadFiles> {
     pub fn to_cdi(&self, program: &Path) -> Result<gpushim_cdi::Hook> {
         let hook_name = match self {
             Self::Driver { .. } | Self::DriverInBundle { .. } => HookStage::CreateContainer,
@@ -105,7 +106,9 @@ impl Hook {
             timeout: None,
         })
     }
+}
 
+impl Hook {
     #[inline(never)]
     pub fn run(argument: &[u8]) -> Result<()> {
         let hook = serde_json::from_slice(argument).context("cannot read the hook's argument");

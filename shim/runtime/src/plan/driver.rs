@@ -27,7 +27,7 @@ const LOADER_VARIABLES: [(&str, &str, &str); 4] = [
 ];
 
 /// A tmpfs in the container, and what the driver hook puts in it.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DriverMount<Files = DriverFiles> {
     pub dir: PathBuf,

@@ -73,8 +73,7 @@ impl<'a> LoaderCache<'a> {
         };
         let table =
             cache.get(HEADER_BYTES..)?.get(..word(cache, COUNT_AT)? as usize * ENTRY_BYTES)?;
-        // With room for a driver's.
-        let mut entries = Vec::with_capacity(table.len() / ENTRY_BYTES + 128);
+        let mut entries = Vec::with_capacity(table.len() / ENTRY_BYTES);
         for entry in table.chunks_exact(ENTRY_BYTES) {
             entries.push(Entry {
                 flags: word(entry, 0)?,
@@ -91,21 +90,13 @@ impl<'a> LoaderCache<'a> {
 
     /// Adds `entries`, each ahead of any that has its name already.
     pub fn prefer(&mut self, entries: impl IntoIterator<Item = Entry<'a>>) {
-        // The loader bisects the table, and then takes the first entry that fits.
         let order = |a: &Entry, b: &Entry| compare_names(b.name, a.name);
         let mut entries: Vec<_> = entries.into_iter().collect();
+        // Two sorted runs are merged, where anything else would be sorted anew.
         entries.sort_by(order);
-        if !self.entries.is_sorted_by(|a, b| order(a, b).is_le()) {
-            self.entries.sort_by(order);
-        }
-        // From the back, so that each old entry moves once, and no second table is needed.
-        let mut unmoved = self.entries.len();
-        self.entries.extend_from_slice(&entries);
-        for (ahead, entry) in entries.into_iter().enumerate().rev() {
-            let place = self.entries[..unmoved].partition_point(|old| order(old, &entry).is_lt());
-            self.entries.copy_within(place..unmoved, place + ahead + 1);
-            (self.entries[place + ahead], unmoved) = (entry, place);
-        }
+        self.entries.splice(0..0, entries);
+        // The loader bisects the table, and then takes the first entry that fits.
+        self.entries.sort_by(order);
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

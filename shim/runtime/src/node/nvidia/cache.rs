@@ -12,7 +12,7 @@ use gpushim_cdi::files::{self, Access};
 use gpushim_config::{Config, PciAddress};
 use serde::{Deserialize, Serialize};
 
-use super::stamp::{Stamp, Time, modified};
+use super::stamp::{Stamp, modified};
 use super::{Discovery, Nodes, is_gpu_name, slots};
 use crate::node::gpu::GpuFacts;
 use crate::node::live_node;
@@ -31,7 +31,7 @@ const PARTIAL_LIFETIME: Duration = Duration::from_secs(60);
 #[derive(Deserialize, Serialize)]
 struct Entry {
     stamp: Stamp,
-    watched_times: Vec<Option<Time>>,
+    watched_times: Vec<Option<SystemTime>>,
     expires: Option<SystemTime>,
     slots: Vec<PciAddress>,
     discovery: Discovery,
@@ -91,7 +91,7 @@ fn read_fresh(path: &Path, stamp: &Stamp, nodes: &Nodes) -> Option<Known> {
     fresh.then(|| entry.join_to_nodes(nodes).ok())?
 }
 
-fn watched_times(discovery: &Discovery) -> Vec<Option<Time>> {
+fn watched_times(discovery: &Discovery) -> Vec<Option<SystemTime>> {
     discovery.watched.iter().map(modified).collect()
 }
 

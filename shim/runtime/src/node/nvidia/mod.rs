@@ -70,17 +70,17 @@ pub struct PackedFiles {
     pub libraries: usize,
     pub programs: usize,
     /// The folders of `DriverFiles::data`.
-    pub data_dirs: Vec<String>,
+    pub data_dirs: Vec<PathBuf>,
 }
 
 impl DriverFiles {
     pub fn pack(&self) -> Result<PackedFiles> {
-        let dirs = self.data.iter().filter_map(|(path, _)| path.parent()?.to_str());
+        let dirs = self.data.iter().filter_map(|(path, _)| path.parent());
         Ok(PackedFiles {
             list: to_raw_value(self)?,
             libraries: self.libraries().count(),
             programs: self.programs.len(),
-            data_dirs: dirs.map(String::from).collect(),
+            data_dirs: dirs.map(PathBuf::from).collect(),
         })
     }
 
@@ -93,18 +93,21 @@ pub fn is_loaded() -> bool {
     Path::new(PROC).join("version").exists()
 }
 
-/// The GPUs that the kernel lists, in PCI order, without those that `NVreg_ExcludedGpus` keeps from
-/// everyone.
+/// The GPUs that the kernel lists, in PCI order.
+fn listed() -> Vec<PciAddress> {
+    let names = names_in(format!("{PROC}/gpus"));
+    let mut slots: Vec<_> = names.iter().filter_map(|name| PciAddress::parse(name)).collect();
+    slots.sort();
+    slots
+}
+
+/// As `listed`, without those that `NVreg_ExcludedGpus` keeps from everyone.
 pub fn slots() -> Vec<PciAddress> {
     let is_excluded = |slot: &PciAddress| {
         let text = attribute(format!("{PROC}/gpus/{slot}/information")).unwrap_or_default();
         text.lines().any(|line| line.starts_with("GPU Excluded:") && line.ends_with("Yes"))
     };
-    let names = names_in(format!("{PROC}/gpus"));
-    let mut slots: Vec<_> = names.iter().filter_map(|name| PciAddress::parse(name)).collect();
-    slots.retain(|slot| !is_excluded(slot));
-    slots.sort();
-    slots
+    listed().into_iter().filter(|slot| !is_excluded(slot)).collect()
 }
 
 pub fn is_gpu_name(node: &str) -> bool {

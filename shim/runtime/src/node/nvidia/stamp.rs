@@ -3,34 +3,31 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use gpushim_cdi::listing;
-use gpushim_config::Config;
+use gpushim_config::{Config, PciAddress};
 use serde::{Deserialize, Serialize};
 
-use super::PROC;
+use super::{PROC, listed};
 use crate::sys::{attribute, names_in};
 
 /// Raised whenever discovery learns something new, so that an upgrade discovers again.
 const FORMAT: u32 = 3;
-
-/// A file's, in nanoseconds. It is only ever compared with another for equality.
-pub(super) type Time = u64;
 
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 pub(super) struct Stamp {
     format: u32,
     driver_root: PathBuf,
     kernel_driver: String,
-    /// How many GPUs the driver lists. While one is being bound, sysfs is ahead of that.
-    listed: usize,
+    listed: Vec<PciAddress>,
     /// Inodes in sysfs, which a namesake does not inherit: the module's, and each GPU's link to its
     /// driver. A GPU takes the lowest free minor each time that it is bound.
     bindings: Vec<u64>,
     /// When a DRM node last came or went.
-    drm_changed: Option<Time>,
+    drm_changed: Option<SystemTime>,
     /// The folder of each MIG compute instance, and its time: procfs hands an inode on at once.
-    pub mig_instances: Vec<(PathBuf, Time)>,
+    pub mig_instances: Vec<(PathBuf, SystemTime)>,
 }
 
 impl Stamp {
@@ -43,7 +40,7 @@ impl Stamp {
             format: FORMAT,
             driver_root: config.driver_root.clone(),
             kernel_driver,
-            listed: listing::list(format!("{PROC}/gpus").as_ref()).unwrap_or_default().len(),
+            listed: listed(),
             bindings: bound.iter().map(|entry| entry.inode).chain(module).collect(),
             drm_changed: modified("/dev/dri"),
             mig_instances: mig_instances(),
@@ -51,12 +48,11 @@ impl Stamp {
     }
 }
 
-pub(super) fn modified(path: impl AsRef<Path>) -> Option<Time> {
-    let found = path.as_ref().metadata().ok()?;
-    Some(found.mtime().wrapping_mul(1_000_000_000).wrapping_add(found.mtime_nsec()).cast_unsigned())
+pub(super) fn modified(path: impl AsRef<Path>) -> Option<SystemTime> {
+    path.as_ref().metadata().and_then(|found| found.modified()).ok()
 }
 
-fn mig_instances() -> Vec<(PathBuf, Time)> {
+fn mig_instances() -> Vec<(PathBuf, SystemTime)> {
     let within = |dir: PathBuf, prefix: &'static str| {
         let names = names_in(&dir).into_iter().filter(move |name| name.starts_with(prefix));
         names.map(move |name| dir.join(name))
