@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds everything, and starts a container through gpushim on a simulated node.
+# Builds everything, and starts a container through gpushim on a simulated host.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 . integration/scripts/tools.sh

@@ -1,6 +1,6 @@
 #!/bin/busybox sh
 # shellcheck shell=sh
-# The VM's first process. Its root is the simulated node's, with a layer in memory over it.
+# The VM's first process. Its root is the simulated host's, with a layer in memory over it.
 set -e
 /bin/busybox --install -s /bin
 for module in /modules/*; do insmod "$module"; done

@@ -1,4 +1,4 @@
-//! Real containerd on a simulated node, with its CRI plugin.
+//! Real containerd on a simulated host, with its CRI plugin.
 
 use std::path::Path;
 use std::process::Command;

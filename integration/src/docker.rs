@@ -1,4 +1,4 @@
-//! A real Docker daemon on a simulated node, with gpushim as a runtime.
+//! A real Docker daemon on a simulated host, with gpushim as a runtime.
 
 use std::path::Path;
 use std::process::{Child, Command};
@@ -6,7 +6,7 @@ use std::process::{Child, Command};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::node;
+use crate::host;
 use crate::shell::{Outcome, SCRATCH, command, link, on_path, run, start_daemon, write};
 use crate::user::User;
 
@@ -42,9 +42,9 @@ pub fn start_as_configured(image: &Path) -> Result<Child> {
 
 /// Starts a daemon of `user`'s own, as `dockerd-rootless.sh` does, and imports `image`.
 pub fn start_rootless(image: &Path, user: &User) -> Result<()> {
-    node::add_packages("podman")?;
-    node::add_packages("rootless")?;
-    node::char_device("/dev/net/tun", 10, 200)?;
+    host::add_packages("podman")?;
+    host::add_packages("rootless")?;
+    host::char_device("/dev/net/tun", 10, 200)?;
     let mut daemon = user.command(
         "rootlesskit --net=slirp4netns --copy-up=/etc --copy-up=/run --propagation=rslave sh -c",
     );

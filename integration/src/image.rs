@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::node::driver;
+use crate::host::driver;
 use crate::shell::{Outcome, built, command, copy_program, link, on_path, scratch_dir, write};
 
 /// A small glibc image with no driver in it: `probe`, `ldconfig`, and busybox where there is one.

@@ -12,8 +12,8 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::sys::wait::{WaitStatus, wait};
 use nix::unistd::{ForkResult, Pid, fork, geteuid};
 
+use crate::host;
 use crate::machines::Model;
-use crate::node;
 use crate::shell::{self, built, wait_until};
 
 /// Names the model, for a program that has been started on a node.
@@ -27,7 +27,7 @@ pub struct Cgroup {
 
 /// Runs `command` on a new node and returns its exit code. The caller must have one thread.
 pub fn run(model: Model, command: &mut Command) -> Result<i32> {
-    ensure!(geteuid().is_root(), "a simulated node needs root, to make device nodes; use sudo");
+    ensure!(geteuid().is_root(), "a simulated host needs root, to make device nodes; use sudo");
     let cgroups = make_cgroups()?;
     unshare(CloneFlags::CLONE_NEWPID).context("cannot make a PID namespace")?;
     // SAFETY: there is one thread, so the child can do anything.
@@ -59,8 +59,8 @@ fn is_inside(model: Model) -> bool {
 }
 
 /// Runs the calling test on a node of its own, by starting the test program there for that one test.
-pub fn on_node<Test: FnOnce() -> Result<()>>(model: Model, test: Test) {
-    on_node_as(test_name::<Test>(), model, test);
+pub fn on_host<Test: FnOnce() -> Result<()>>(model: Model, test: Test) {
+    on_host_as(test_name::<Test>(), model, test);
 }
 
 /// The name of the test that the closure `Test` is written in.
@@ -69,7 +69,7 @@ pub(crate) fn test_name<Test>() -> &'static str {
     closure.split_once("::").map_or(closure, |(_crate, name)| name)
 }
 
-pub(crate) fn on_node_as(name: &str, model: Model, test: impl FnOnce() -> Result<()>) {
+pub(crate) fn on_host_as(name: &str, model: Model, test: impl FnOnce() -> Result<()>) {
     if is_inside(model) {
         return test().unwrap_or_else(|error| panic!("{error:#}"));
     }
@@ -107,7 +107,7 @@ fn init(model: Model, cgroups: &[Cgroup], command: &mut Command) -> Result<i32> 
         | CloneFlags::CLONE_NEWCGROUP;
     unshare(namespaces).context("cannot make namespaces")?;
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
-    node::build(&model.machine(), cgroups)?;
+    host::build(&model.machine(), cgroups)?;
 
     // The job that started us, and a user's own settings, are no part of the node.
     let foreign = |name: &str| {
@@ -118,9 +118,9 @@ fn init(model: Model, cgroups: &[Cgroup], command: &mut Command) -> Result<i32> 
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(foreign)) {
         command.env_remove(name);
     }
-    command.env(INSIDE, model.name()).env("PATH", node::PATH);
+    command.env(INSIDE, model.name()).env("PATH", host::PATH);
     if let Some(enroot) = shell::on_path("enroot") {
-        node::add_enroot(&enroot)?;
+        host::add_enroot(&enroot)?;
     }
     let child = command.spawn().with_context(|| format!("cannot run {command:?}"))?;
     reap_until(Pid::from_raw(child.id().try_into()?))

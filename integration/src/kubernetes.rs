@@ -1,4 +1,4 @@
-//! A real one-node cluster on a simulated node: etcd, the API server, a scheduler and the kubelet.
+//! A real one-node cluster on a simulated host: etcd, the API server, a scheduler and the kubelet.
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::containerd::{self, IMAGE};
-use crate::node;
+use crate::host;
 use crate::report::Report;
 use crate::shell::{
     Outcome, SCRATCH, background, bind, built, command, link, run, scratch_dir, start_daemon,
@@ -33,7 +33,7 @@ const SYSCTLS: [&str; 6] = [
 
 /// Starts containerd from the configuration that is there, imports `image`, and starts the cluster.
 pub fn start(image: &Path) -> Result<Child> {
-    for program in fs::read_dir(node::tool("kubernetes/bin")?)?.flatten() {
+    for program in fs::read_dir(host::tool("kubernetes/bin")?)?.flatten() {
         link(program.path(), Path::new("/usr/local/bin").join(program.file_name()))?;
     }
     let control_plane = thread::spawn(start_control_plane);
@@ -121,7 +121,7 @@ pub fn start_plugin(flags: &str) -> Result<()> {
     let mut plugin = Command::new(built("device-plugin")?);
     plugin
         .args(flags.split_whitespace())
-        .env("LD_LIBRARY_PATH", node::driver::library_dir(Path::new("/")));
+        .env("LD_LIBRARY_PATH", host::driver::library_dir(Path::new("/")));
     start_daemon(&mut plugin, || offered_gpus() > 0).map(drop)
 }
 

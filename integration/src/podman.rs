@@ -1,4 +1,4 @@
-//! Real Podman on a simulated node.
+//! Real Podman on a simulated host.
 
 use std::path::Path;
 use std::process::Command;
@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::docker::{IMAGE, archive};
-use crate::node;
+use crate::host;
 use crate::shell::{Outcome, command, mount, write};
 use crate::user::User;
 
@@ -22,7 +22,7 @@ runtime = "runc"
 
 /// Installs it, and imports `image` as `IMAGE` for root or for `user`.
 pub fn install(image: &Path, user: Option<&User>) -> Result<()> {
-    node::add_packages("podman")?;
+    host::add_packages("podman")?;
     write("/etc/containers/containers.conf", SETTINGS)?;
     write(
         "/etc/containers/storage.conf",

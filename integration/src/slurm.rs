@@ -1,16 +1,16 @@
-//! Real slurmctld and slurmd on a simulated node.
+//! Real slurmctld and slurmd on a simulated host.
 
 use std::process::Command;
 
 use anyhow::Result;
 
+use crate::host;
 use crate::machines::Machine;
-use crate::node;
 use crate::shell::{SCRATCH, background, command, link, run, start_daemon, write};
 use crate::user::User;
 
 pub fn start(machine: &Machine, constrain_devices: bool) -> Result<()> {
-    node::add_packages("slurm")?;
+    host::add_packages("slurm")?;
     // Debian's alternatives would make these.
     for name in ["slurmctld", "slurmd", "slurmstepd"] {
         link(format!("{name}-wlm"), format!("/usr/sbin/{name}"))?;
@@ -50,7 +50,7 @@ pub fn srun(user: &User, words: &str) -> Command {
     // A job inherits everything, and srun mixes the tasks' lines once they are long.
     let kept = format!(
         "PATH={} HOME={} XDG_RUNTIME_DIR=/run/user/{}",
-        node::PATH,
+        host::PATH,
         user.home.display(),
         User::ID
     );

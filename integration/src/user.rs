@@ -1,4 +1,4 @@
-//! An unprivileged user of a simulated node.
+//! An unprivileged user of a simulated host.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use crate::host::{self, driver};
 use crate::image;
-use crate::isolate::{on_node_as, test_name};
+use crate::isolate::{on_host_as, test_name};
 use crate::machines::Model;
-use crate::node::{self, driver};
 use crate::shell::{Outcome, built, command, copy_program, on_path, run, write};
 
 const INSIDE: &str = "SIMNODE_VM";
@@ -20,22 +20,22 @@ pub fn in_vm<Test: FnOnce() -> Result<()>>(test: Test) {
         return test().unwrap_or_else(|error| panic!("{error:#}"));
     }
     let name = test_name::<Test>();
-    on_node_as(name, Model::Plain, || boot(name));
+    on_host_as(name, Model::Plain, || boot(name));
 }
 
 fn boot(test: &str) -> Result<()> {
-    node::add_packages("qemu")?;
-    node::add_packages("verbs")?;
+    host::add_packages("qemu")?;
+    host::add_packages("verbs")?;
     build_image()?;
     let program = std::env::current_exe()?;
     let line = format!(
         "{INSIDE}=1 PATH={} '{}' --exact {test} --nocapture",
-        node::PATH,
+        host::PATH,
         program.display()
     );
     write("/etc/vm-command", format!("{line}\n/bin/busybox poweroff -f\n"))?;
 
-    let files = node::tool("vm")?;
+    let files = host::tool("vm")?;
     let mut qemu = command(
         "timeout 600 qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 2G -nodefaults -display none \
          -serial stdio -no-reboot \

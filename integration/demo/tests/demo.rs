@@ -1,10 +1,10 @@
-use gpushim_integration::isolate::on_node;
+use gpushim_integration::isolate::on_host;
 use gpushim_integration::machines::Model;
 use gpushim_integration::shell::{on_path, run};
 
 #[test]
 fn the_demo_reports_from_the_inside_with_runc_and_without() {
-    on_node(Model::Plain, || {
+    on_host(Model::Plain, || {
         let gpus = Model::Pairs4.machine().gpus;
         let inside = [
             format!("own GPU    NVIDIA A40 {}", gpus[2].uuid),

@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::c_int;
 
-use crate::{Gpu, NODE, can_open};
+use crate::{Gpu, HOST, can_open};
 
 const SUCCESS: c_int = 0;
 const NO_DEVICE: c_int = 100;
@@ -16,10 +16,10 @@ fn visible() -> Vec<&'static Gpu> {
         true => std::slice::from_ref(gpu),
         false => &gpu.mig_handles,
     };
-    let all: Vec<_> = NODE.gpus.iter().flat_map(devices).collect();
+    let all: Vec<_> = HOST.gpus.iter().flat_map(devices).collect();
     let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") else { return all };
     let find = |entry: &str| match entry.parse::<usize>() {
-        Ok(index) => NODE.gpus.get(index).and_then(|gpu| devices(gpu).first()),
+        Ok(index) => HOST.gpus.get(index).and_then(|gpu| devices(gpu).first()),
         Err(_) => all.iter().copied().find(|gpu| entry.len() > 4 && gpu.uuid.starts_with(entry)),
     };
     list.split(',').map_while(find).collect()
@@ -28,7 +28,7 @@ fn visible() -> Vec<&'static Gpu> {
 /// Gives the driver's major version, by which a test tells one copy of this library from another.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuDriverGetVersion(version: *mut c_int) -> c_int {
-    *version = NODE.version[..3].parse().expect("a version");
+    *version = HOST.version[..3].parse().expect("a version");
     SUCCESS
 }
 

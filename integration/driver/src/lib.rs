@@ -1,4 +1,4 @@
-//! Stands in for `libnvidia-ml` and `libcuda`. A simulated node appends its description to each
+//! Stands in for `libnvidia-ml` and `libcuda`. A simulated host appends its description to each
 //! copy of this library, so that it travels into a container as the real driver does.
 //!
 //! As with the real one, a process sees only the GPUs whose nodes it can open, in PCI order.
@@ -17,7 +17,7 @@ use nix::unistd::{AccessFlags, access};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
-struct Node {
+struct Host {
     version: String,
     gpus: Vec<Gpu>,
 }
@@ -69,19 +69,19 @@ impl Gpu {
     }
 }
 
-static NODE: LazyLock<Node> = LazyLock::new(|| {
+static HOST: LazyLock<Host> = LazyLock::new(|| {
     // SAFETY: zeroes are a valid `Dl_info`, which dladdr fills with the path of this loaded library.
     let path = unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr((&raw const NODE).cast(), &mut info);
+        libc::dladdr((&raw const HOST).cast(), &mut info);
         CStr::from_ptr(info.dli_fname).to_string_lossy().into_owned()
     };
     let library = std::fs::read(path).expect("the library can read itself");
     let description = library.rsplit(|byte| *byte == 0).next().unwrap_or_default();
-    let mut node: Node = serde_json::from_slice(description).expect("a description is appended");
-    node.gpus.retain(|gpu| can_open(&format!("/dev/nvidia{}", gpu.minor)));
-    node.gpus.iter_mut().for_each(Gpu::open_mig_devices);
-    node
+    let mut host: Host = serde_json::from_slice(description).expect("a description is appended");
+    host.gpus.retain(|gpu| can_open(&format!("/dev/nvidia{}", gpu.minor)));
+    host.gpus.iter_mut().for_each(Gpu::open_mig_devices);
+    host
 });
 
 fn can_open(path: &str) -> bool {

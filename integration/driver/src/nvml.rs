@@ -15,7 +15,7 @@ use nvml_wrapper_sys::bindings::{
     nvmlReturn_enum_NVML_SUCCESS as SUCCESS, nvmlReturn_t as Status,
 };
 
-use crate::{Gpu, NODE, can_open};
+use crate::{Gpu, HOST, can_open};
 
 type Handle = &'static Gpu;
 
@@ -60,7 +60,7 @@ nvml! {
         let kernel = std::fs::read_to_string("/proc/driver/nvidia/version");
         if !can_open("/dev/nvidiactl") {
             DRIVER_NOT_LOADED
-        } else if kernel.is_ok_and(|kernel| !kernel.contains(&NODE.version)) {
+        } else if kernel.is_ok_and(|kernel| !kernel.contains(&HOST.version)) {
             VERSION_MISMATCH
         } else {
             SUCCESS
@@ -68,14 +68,14 @@ nvml! {
     }
     fn nvmlInitWithFlags(_flags: c_uint) { nvmlInit_v2() }
     fn nvmlShutdown() { SUCCESS }
-    fn nvmlSystemGetDriverVersion(out: *mut c_char, room: c_uint) { give_text(out, room, &NODE.version) }
-    fn nvmlDeviceGetCount_v2(out: *mut c_uint) { give(out, NODE.gpus.len() as c_uint) }
+    fn nvmlSystemGetDriverVersion(out: *mut c_char, room: c_uint) { give_text(out, room, &HOST.version) }
+    fn nvmlDeviceGetCount_v2(out: *mut c_uint) { give(out, HOST.gpus.len() as c_uint) }
     fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, out: *mut Handle) {
-        NODE.gpus.get(index as usize).map_or(INVALID_ARGUMENT, |gpu| if gpu.lost { LOST } else { give(out, gpu) })
+        HOST.gpus.get(index as usize).map_or(INVALID_ARGUMENT, |gpu| if gpu.lost { LOST } else { give(out, gpu) })
     }
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: *mut Handle) {
         let uuid = CStr::from_ptr(uuid).to_string_lossy();
-        NODE.gpus.iter().find(|gpu| gpu.uuid == uuid).map_or(INVALID_ARGUMENT, |gpu| give(out, gpu))
+        HOST.gpus.iter().find(|gpu| gpu.uuid == uuid).map_or(INVALID_ARGUMENT, |gpu| give(out, gpu))
     }
     fn nvmlDeviceGetName(gpu: Handle, out: *mut c_char, room: c_uint) { give_text(out, room, &gpu.model) }
     fn nvmlDeviceGetUUID(gpu: Handle, out: *mut c_char, room: c_uint) { give_text(out, room, &gpu.uuid) }

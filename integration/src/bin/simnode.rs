@@ -5,7 +5,7 @@ use clap::Parser;
 use gpushim_integration::isolate;
 use gpushim_integration::machines::Model;
 
-/// Runs a command on a simulated node that has gpushim installed. The node ends with the command.
+/// Runs a command on a simulated host that has gpushim installed. The node ends with the command.
 #[derive(Parser)]
 struct Args {
     model: Model,

@@ -1,4 +1,4 @@
-//! Starts one container through gpushim on a simulated node, and lets it say what it got.
+//! Starts one container through gpushim on a simulated host, and lets it say what it got.
 
 use std::path::Path;
 
@@ -6,14 +6,14 @@ use anyhow::Result;
 use gpushim_integration::bundle::Bundle;
 use gpushim_integration::machines::Model;
 use gpushim_integration::shell::{built, on_path, run, write};
-use gpushim_integration::{image, isolate, node};
+use gpushim_integration::{host, image, isolate};
 use serde_json::json;
 
 const REQUEST: &str = "gpus=2 peers=nvlink rdma=nearest net=nearest";
 
 fn main() -> Result<()> {
     isolate::restart_on(Model::Pairs4)?;
-    println!("A simulated node: its GPUs and RDMA devices are stand-ins, and the rest is real.\n");
+    println!("A simulated host: its GPUs and RDMA devices are stand-ins, and the rest is real.\n");
     println!("$ gpushimctl list\n{}", run("gpushimctl list")?);
 
     let bundle = Bundle::new(&image::small()?)?;
@@ -22,7 +22,7 @@ fn main() -> Result<()> {
         println!("runc is not installed, so the embedded libcontainer runs the container.");
         println!("It applies no seccomp profile, and under cgroup v2 it filters no devices.\n");
         let runtime = json!(built("embedded-runtime")?);
-        write(node::CONFIG, format!("runtimes = [{runtime}]\n{}", node::config()))?;
+        write(host::CONFIG, format!("runtimes = [{runtime}]\n{}", host::config()))?;
     }
     let cni_dirs = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
     if !cni_dirs.iter().any(|dir| Path::new(dir).join("host-local").exists()) {

@@ -21,7 +21,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use self::measure::Table;
 use self::rig::Rig;
 
-/// Times each contender on a simulated 8-GPU node, interleaved in a shuffled order.
+/// Times each contender on a simulated 8-GPU host, interleaved in a shuffled order.
 #[derive(Parser)]
 struct Args {
     /// With none, all of them.

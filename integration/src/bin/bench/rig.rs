@@ -6,8 +6,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use gpushim_integration::bundle::Bundle;
+use gpushim_integration::host;
 use gpushim_integration::image::compile;
-use gpushim_integration::node;
 use gpushim_integration::shell::{Outcome, SCRATCH, on_path, run, wait_until, write};
 use serde_json::json;
 
@@ -70,7 +70,7 @@ impl Rig {
         );
         fs::write(&log, "")?;
         if !Path::new(&settings).exists() {
-            write(&settings, format!("runtimes = [{behind:?}]\n{}", node::config()))?;
+            write(&settings, format!("runtimes = [{behind:?}]\n{}", host::config()))?;
             write(format!("{settings}.peer"), peer::settings(behind))?;
         }
         let bare = on_path(behind).unwrap_or(behind.into());

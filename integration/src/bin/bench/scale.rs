@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use gpushim_integration::bundle::Bundle;
 use gpushim_integration::machines::{Gpu, Machine, Model, address, uuid};
 use gpushim_integration::shell::{Outcome, at_once, on_path};
-use gpushim_integration::{image, node};
+use gpushim_integration::{host, image};
 use serde_json::{Value, json};
 
 use crate::measure::{Table, Who, time};
@@ -62,7 +62,7 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
             ..template.clone()
         };
         fs::remove_dir_all("/proc/driver/nvidia")?;
-        node::add_hardware(&Machine { gpus: (0..count).map(gpu).collect(), ..Machine::default() })?;
+        host::add_hardware(&Machine { gpus: (0..count).map(gpu).collect(), ..Machine::default() })?;
         rig.idle_create(|bundle| bundle.env(ALL_GPUS))?(Who::Gpushim)?.succeed()?;
         row(format!("a node of {count} GPUs"), &|bundle| bundle.env(ALL_GPUS))?;
     }

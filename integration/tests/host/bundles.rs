@@ -1,0 +1,123 @@
+//! What happens to `config.json`.
+
+use std::os::unix::fs::MetadataExt;
+
+use gpushim_integration::host::network::NEIGHBOUR_ADDRESS;
+
+use crate::support::*;
+
+const CAPTURED: [&str; 3] = [
+    include_str!("../bundles/docker.json"),
+    include_str!("../bundles/containerd.json"),
+    include_str!("../bundles/podman.json"),
+];
+
+fn add_unknown_fields(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(add_unknown_fields),
+        Value::Object(fields) => {
+            fields.values_mut().for_each(add_unknown_fields);
+            fields.insert("fromANewerEngine".into(), "kept".into());
+        }
+        _ => {}
+    }
+}
+
+/// The values of `before` that `after` lacks.
+fn lost(before: &Value, after: &Value) -> Vec<Value> {
+    match (before, after) {
+        (Value::Object(fields), _) => {
+            fields.iter().flat_map(|(key, value)| lost(value, &after[key])).collect()
+        }
+        (Value::Array(items), Value::Array(now)) => {
+            let nearest = |item| now.iter().map(|other| lost(item, other)).min_by_key(Vec::len);
+            items.iter().flat_map(|item| nearest(item).unwrap_or(vec![item.clone()])).collect()
+        }
+        _ if before == after => Vec::new(),
+        _ => vec![before.clone()],
+    }
+}
+
+fn identity(bundle: &Bundle) -> Result<(Vec<u8>, u64, Vec<String>)> {
+    Ok((
+        fs::read(bundle.config_path())?,
+        bundle.config_path().metadata()?.ino(),
+        names(&bundle.dir),
+    ))
+}
+
+#[test]
+fn captured_bundles_lose_nothing_and_a_second_create_changes_nothing() {
+    on_host(Pairs4, || {
+        for captured in CAPTURED {
+            let bundle = asking("")?;
+            write(bundle.config_path(), captured)?;
+            let before = identity(&bundle)?;
+            edit_only(&bundle)?;
+            assert!(identity(&bundle)? == before, "a bundle with no request was touched");
+
+            let mut original: Value = serde_json::from_str(captured)?;
+            for path in original["linux"]["namespaces"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(|ns| ns["path"].as_str())
+            {
+                run(&format!("ip netns add {}", path.trim_start_matches("/run/netns/")))?;
+            }
+            add_unknown_fields(&mut original);
+            write(bundle.config_path(), original.to_string())?;
+            edit_only(bundle.ask("gpus=0 peers=nvlink rdma=nearest")?)?;
+            let edited = bundle.config()?;
+            assert_eq!(edited["linux"]["devices"].as_array().map(Vec::len), Some(10));
+            let mut changed = lost(&original, &edited);
+            changed.retain(|value| !value.as_str().is_some_and(|text| text.starts_with("size=")));
+            assert_eq!(changed, [format!("PATH={}", host::PATH)]);
+
+            let after = identity(&bundle)?;
+            edit_only(&bundle)?;
+            assert!(identity(&bundle)? == after, "the second create changed the bundle");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_same_bundle_runs_under_runc_youki_and_crun() {
+    on_host(Pairs4, || {
+        let bundle = asking("gpus=3 peers=nvlink rdma=nearest net=nearest")?;
+        bundle.script(&format!(
+            "set -e; ping -c 1 -W 5 {NEIGHBOUR_ADDRESS}; nvidia-smi; {MKNOD_AND_PROBE}"
+        ))?;
+        edit_only(&bundle)?;
+        let edited = identity(&bundle)?;
+        for runtime in ["runc", "youki", "crun"] {
+            let report: Report =
+                bundle.command(&format!("{} run", shim_for(runtime)?)).succeed()?.parse()?;
+            assert_eq!(report.gpu_minors(), [2, 3], "{runtime}");
+            assert_eq!(report.denied, ["/dev/nvidia0", "/dev/nvidia1"], "{runtime}");
+            assert_eq!(report.var("CUDA_VISIBLE_DEVICES"), Some("1"), "{runtime}");
+            assert_eq!(report.rdma_nodes(), ["rdma_cm", "uverbs0"], "{runtime}");
+            assert_eq!(report.cuda, uuids(Pairs4, &[3]), "{runtime}");
+            assert_eq!((leases(), names("/run/gpushim/containers")), (vec![], vec![]), "{runtime}");
+            assert!(identity(&bundle)? == edited, "{runtime}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_changed_request_starts_from_the_original() {
+    on_host(Pairs4, || {
+        let bundle = asking("gpus=0 peers=all")?;
+        assert_eq!(bundle.probe()?.gpu_minors(), [0, 1, 2, 3]);
+
+        let second = bundle.ask("gpus=2 peers=none")?.env("BY_HAND=1")?.probe()?;
+        assert_eq!((second.gpu_minors(), second.var("BY_HAND")), (vec![3], Some("1")));
+        assert_eq!(second.cuda, uuids(Pairs4, &[2]));
+
+        assert_eq!(bundle.ask("gpus=none")?.probe()?.open, [""; 0]);
+        assert_eq!(names(&bundle.dir), ["config.json", "rootfs"]);
+        Ok(())
+    });
+}

@@ -1,0 +1,36 @@
+//! Tests of the built programs. Each runs as root on a simulated host of its own.
+
+mod amd;
+mod bundles;
+mod cdi;
+mod chart;
+mod clouds;
+mod compat;
+mod ctl;
+mod discovery;
+mod docker;
+mod doctor;
+mod driver;
+mod enroot;
+mod exec;
+mod faults;
+mod generate;
+mod gpus;
+mod images;
+mod inspect;
+mod install;
+mod kubernetes;
+mod leaks;
+mod mig;
+mod mps;
+mod nesting;
+mod net;
+mod passthrough;
+mod pods;
+mod rails;
+mod rdma;
+mod refusals;
+mod slurm;
+mod support;
+mod variables;
+mod verbs;

@@ -1,0 +1,141 @@
+//! Slurm's own containers and rootless Podman, under real slurmctld and slurmd.
+
+use gpushim_integration::docker::IMAGE;
+use gpushim_integration::podman;
+use gpushim_integration::slurm::{self, srun};
+
+use crate::support::*;
+
+/// A bundle as `runc spec --rootless` makes it, whose image asks for every GPU.
+fn users_bundle(user: &User, annotations: Value) -> Result<String> {
+    let dir = scratch_dir("job")?;
+    command("cp -aT").arg(image::small()?).arg(dir.join("rootfs")).succeed()?;
+    run(&format!("chown -hR {0}:{0} {1}", User::ID, dir.display()))?;
+    user.command("runc spec --rootless --bundle").arg(&dir).succeed()?;
+    let mut config: Value = serde_json::from_slice(&fs::read(dir.join("config.json"))?)?;
+    config["process"]["env"] = json!(["PATH=/usr/bin:/bin", "NVIDIA_VISIBLE_DEVICES=all"]);
+    config["annotations"] = annotations;
+    fs::write(dir.join("config.json"), config.to_string())?;
+    Ok(dir.display().to_string())
+}
+
+/// Runs `probe` in each task's container. A file each, as srun mixes long lines.
+fn reports(user: &User, words: &str, bundle: &str) -> Result<Vec<Report>> {
+    srun(
+        user,
+        &format!(
+            "{words} --output {bundle}/task-%t --error none --container {bundle} /usr/bin/probe"
+        ),
+    )
+    .succeed()?;
+    let files = names(bundle).into_iter().filter(|name| name.starts_with("task-"));
+    files.map(|name| fs::read_to_string(Path::new(bundle).join(name))?.parse()).collect()
+}
+
+/// Starts Slurm and a job that holds one GPU. Returns that GPU's UUID.
+fn start_with_a_neighbour(user: &User, constrain: bool) -> Result<Vec<String>> {
+    run("gpushimctl install slurm")?;
+    // First, as Slurm's packages bring the newer C library.
+    podman::install(&image::small()?, Some(user))?;
+    slurm::start(&Pairs4.machine(), constrain)?;
+    let mut holder = srun(user, "--gpus=1 sh -c");
+    let script = format!(
+        "LD_LIBRARY_PATH={} {}; sleep 60",
+        driver::library_dir(Path::new("/")).display(),
+        "/usr/bin/probe"
+    );
+    copy_program(built("probe")?, "/usr/bin/probe")?;
+    let (_, log) = background(holder.arg(script))?;
+    let report = || fs::read_to_string(&log)?.parse::<Report>();
+    let _ = wait_until("the other job runs", || report().is_ok());
+    report()?.cuda.context("no CUDA")
+}
+
+fn assert_each_task_has_its_own(user: &User, taken: &[String]) -> Result<()> {
+    let bundle = users_bundle(user, json!({}))?;
+    let tasks = reports(user, "-n2 --gpus-per-task=1", &bundle)?;
+    let mut gpus: Vec<_> =
+        tasks.iter().flat_map(|task| task.cuda.clone()).flatten().chain(taken.to_vec()).collect();
+    assert!(
+        tasks.iter().all(|task| task.gpu_minors().len() == 1 && task.denied.is_empty()),
+        "{tasks:?}"
+    );
+    gpus.sort();
+    gpus.dedup();
+    assert_eq!(gpus.len(), 3, "{tasks:?}");
+
+    assert_eq!(reports(user, "-n1", &bundle)?[0].open, [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn each_task_gets_its_own_gpu_with_no_device_cgroup() {
+    on_host(Pairs4, || {
+        let user = User::add()?;
+        let taken = start_with_a_neighbour(&user, false)?;
+        assert_each_task_has_its_own(&user, &taken)?;
+        let listed = srun(&user, "--gpus=2 gpushimctl list").succeed()?;
+        assert_eq!(
+            [listed.matches("allocated, as").count(), listed.matches("in reach").count()],
+            [2, 2],
+            "{listed}"
+        );
+
+        let words = format!(
+            "--gpus=1 podman --runtime /usr/local/bin/gpushim run --rm --env SLURM_JOB_ID --env CUDA_VISIBLE_DEVICES {IMAGE} probe"
+        );
+        let report: Report = srun(&user, &words).succeed()?.parse()?;
+        assert!(
+            report.gpu_minors().len() == 1
+                && report.cuda.is_some_and(|gpus| gpus.len() == 1 && gpus != taken)
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn each_task_gets_its_own_gpu_and_with_task_sharing_its_peers() {
+    on_host(Pairs4, || {
+        let user = User::add()?;
+        let taken = start_with_a_neighbour(&user, true)?;
+        assert_each_task_has_its_own(&user, &taken)?;
+
+        let bundle = users_bundle(&user, json!({ "gpushim/peers": "all" }))?;
+        let tasks =
+            reports(&user, "-n2 --gpus-per-task=1 --gres-flags=allow-task-sharing", &bundle)?;
+        assert_eq!(
+            (tasks[0].gpu_minors().len(), tasks[0].gpu_minors()),
+            (2, tasks[1].gpu_minors())
+        );
+        assert!(tasks[0].cuda != tasks[1].cuda, "{tasks:?}");
+        assert!(
+            tasks.iter().all(|task| task
+                .cuda
+                .as_ref()
+                .is_some_and(|gpus| gpus.len() == 1 && *gpus != taken))
+        );
+
+        let explained =
+            srun(&user, "-n2 --gpus-per-task=1 gpushimctl explain --peers all").succeed()?;
+        assert_has(&explained, "--gres-flags=allow-task-sharing");
+        assert!(!Path::new("/run/gpushim/inventory.json").exists());
+        let words = format!(
+            "--gpus=2 podman --runtime /usr/local/bin/gpushim run --rm --annotation gpushim/gpus=all {IMAGE} probe"
+        );
+        assert_eq!(srun(&user, &words).succeed()?.parse::<Report>()?.gpu_minors().len(), 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_job_without_gpus_gets_none_where_an_included_file_schedules_them() {
+    on_host(Pairs4, || {
+        let job = || asking("gpus=all")?.env("SLURM_JOB_ID=1")?.probe();
+        write("/etc/slurm/slurm.conf", "ClusterName=a\ninclude\tparts/gres # why\n")?;
+        write("/etc/slurm/parts/gres", "# GresTypes=gpu\nInclude /etc/slurm/slurm.conf\n")?;
+        assert_eq!(job()?.gpu_minors().len(), 4);
+        write("/etc/slurm/parts/gres", "GresTypes\t=\tmps,GPU\r\n")?;
+        assert_eq!(job()?.open, [""; 0]);
+        Ok(())
+    });
+}
