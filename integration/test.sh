@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Sets up what the tests need on Debian, and runs them. Arguments go to `cargo test`.
+# Sets up what the tests need on Debian, and runs them all on the release binaries.
+# Arguments go to `cargo test`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 . integration/scripts/tools.sh
@@ -16,9 +17,13 @@ unpack podman bookworm install podman slirp4netns uidmap
 unpack rootless bookworm download rootlesskit
 unpack loaders bookworm download libegl1 libglvnd0 libvulkan1 ocl-icd-libopencl1
 
+# The tests run the binaries that ship. Those are built alone, because in a build of the whole
+# workspace cargo would give their dependencies the features that the harness turns on.
+cargo build --locked --release
+export SIMNODE_PRODUCT_DIR=$target/release
 cargo build --locked --workspace
 verbs_cargo build --locked
-# Simulated nodes need root; the build does not.
+# Simulated hosts need root, but the build does not. `sudo -E` passes SIMNODE_PRODUCT_DIR on.
 runner=()
 [ "$(id -u)" = 0 ] || runner=(--config "target.'cfg(unix)'.runner = ['sudo', '-E']")
 cargo "${runner[@]}" test --locked --workspace --no-fail-fast "$@"

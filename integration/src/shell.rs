@@ -24,6 +24,20 @@ pub fn built(name: &str) -> Result<PathBuf> {
     })
 }
 
+/// The path of `gpushim` or `gpushimctl`: in the directory that `SIMNODE_PRODUCT_DIR` names, or
+/// else beside the running program.
+pub fn product(name: &str) -> Result<PathBuf> {
+    const VARIABLE: &str = "SIMNODE_PRODUCT_DIR";
+    let Some(dir) = std::env::var_os(VARIABLE) else { return built(name) };
+    let path = Path::new(&dir).join(name);
+    ensure!(
+        path.is_absolute() && path.exists(),
+        "{VARIABLE}={} must be the absolute path of a directory with {name} in it",
+        dir.display()
+    );
+    Ok(path)
+}
+
 /// A new, empty folder in `SCRATCH`, with a name that no other on the node has.
 pub fn scratch_dir(prefix: &str) -> Result<PathBuf> {
     static COUNT: AtomicU32 = AtomicU32::new(0);

@@ -14,7 +14,9 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod, umask};
 
 use crate::isolate::Cgroup;
 use crate::machines::{FAST_INTERFACE, Machine};
-use crate::shell::{Outcome, SCRATCH, built, command, install, link, mount, overlay, write};
+use crate::shell::{
+    Outcome, SCRATCH, built, command, install, link, mount, overlay, product, write,
+};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub const CONFIG: &str = "/etc/gpushim/config.toml";
@@ -85,7 +87,7 @@ fn group_device(path: &str, major: u64, minor: u64, group: u32) -> Result<()> {
 /// What the set-up scripts have unpacked as `name`.
 pub fn tool(name: &str) -> Result<PathBuf> {
     let dir =
-        built("gpushim")?.ancestors().nth(2).context("no target folder")?.join("tools").join(name);
+        built("simnode")?.ancestors().nth(2).context("no target folder")?.join("tools").join(name);
     anyhow::ensure!(dir.exists(), "{name} is missing; run integration/test.sh");
     Ok(dir)
 }
@@ -148,7 +150,7 @@ pub(crate) fn add_enroot(program: &Path) -> Result<()> {
 /// The product, and whatever the set-up scripts have unpacked into `target/tools`.
 fn install_programs() -> Result<()> {
     for name in ["gpushim", "gpushimctl"] {
-        install(built(name)?, Path::new("/usr/local/bin").join(name))?;
+        install(product(name)?, Path::new("/usr/local/bin").join(name))?;
     }
     for (from, to) in [("bin", "/usr/local/bin"), ("cni", "/opt/cni/bin")] {
         for tool in tool(from).into_iter().flat_map(fs::read_dir).flatten().flatten() {

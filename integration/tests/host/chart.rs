@@ -11,7 +11,7 @@ fn agent_image() -> Result<std::path::PathBuf> {
     }
     link("/usr/bin/dash", image.join("bin/sh"))?;
     for name in ["gpushim", "gpushimctl"] {
-        image::add_program(&image, &built(name)?, &format!("usr/local/bin/{name}"))?;
+        image::add_program(&image, &product(name)?, &format!("usr/local/bin/{name}"))?;
     }
     copy_program(
         format!("{PACKAGING}/helm/node-agent.sh"),

@@ -13,7 +13,7 @@ fn creates_that_start_together_discover_once_and_a_new_driver_is_noticed() {
     on_host(Nvswitch8, || {
         replace_ctl(&format!(
             "echo >> /run/discoveries; exec {} \"$@\"",
-            built("gpushimctl")?.display()
+            product("gpushimctl")?.display()
         ))?;
         let image = image::small()?;
         let start = || {

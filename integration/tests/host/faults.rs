@@ -160,7 +160,7 @@ fn an_upgrade_or_a_corrupt_record_leaves_a_container_stoppable() {
         configure("")?;
         let upgrade = || {
             ["gpushim", "gpushimctl"].into_iter().try_for_each(|name| {
-                copy_program(built(name)?, "/usr/local/bin/new")?;
+                copy_program(product(name)?, "/usr/local/bin/new")?;
                 anyhow::Ok(fs::rename(
                     "/usr/local/bin/new",
                     Path::new("/usr/local/bin").join(name),

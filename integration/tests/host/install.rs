@@ -278,7 +278,7 @@ fn the_deb_starts_a_gpu_container_and_its_removal_leaves_docker_able_to_start() 
     on_host(Pairs4, || {
         host::remove_product()?;
         let (out, image) = (scratch_dir("packages")?, image::small()?);
-        let programs = built("gpushim")?.with_file_name("");
+        let programs = product("gpushim")?.with_file_name("");
         let packages = command(&format!("{PACKAGING}/build.sh"))
             .arg(programs)
             .arg(&out)
