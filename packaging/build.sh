@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# Packs built programs as a deb and an rpm: packaging/build.sh [BIN_DIR [OUT_DIR]]
-# It needs dpkg-deb and rpmbuild. The packages ask for the glibc that the programs were built on.
+# Builds a deb and an rpm from programs that are already compiled.
+# Usage: packaging/build.sh [BIN_DIR [OUT_DIR]]
+# The script needs dpkg-deb and rpmbuild. The packages depend on the newest glibc version whose
+# symbols gpushimctl uses.
 set -euo pipefail
 source=$(realpath "$(dirname "$0")/..")
 bin=$(realpath "${1:-$source/target/release}")
@@ -29,7 +31,8 @@ completions fish fish/vendor_completions.d/gpushimctl.fish
 completions zsh zsh/vendor-completions/_gpushimctl
 mkdir -p "$out"
 
-# Docker will not start with a default runtime that is gone, so a removal first undoes each install.
+# Docker does not start if its default runtime is missing, so both packages run
+# `gpushimctl uninstall` before they are removed.
 cat >"$work/gpushim.spec" <<EOF
 Name: gpushim
 Version: $version
@@ -42,7 +45,7 @@ Recommends: containernetworking-plugins
 %global __os_install_post %{nil}
 %global _build_id_links none
 %description
-Run "gpushimctl install" to add it to the engines of this node.
+Run "gpushimctl install" to add it to the engines on this host.
 %install
 cp -a $root/. %{buildroot}
 %preun
@@ -68,7 +71,7 @@ Priority: optional
 Depends: libc6 (>= $glibc)
 Suggests: containernetworking-plugins
 Description: $summary
- Run "gpushimctl install" to add it to the engines of this node.
+ Run "gpushimctl install" to add it to the engines on this host.
 EOF
 echo /etc/gpushim/config.toml >"$root/DEBIAN/conffiles"
 install /dev/stdin "$root/DEBIAN/prerm" <<'EOF'

@@ -1,7 +1,8 @@
 # NetworkDirect RDMA on Azure's older machines (NC24r, H16r), which have no verbs device.
-# Copy this to /etc/cdi, then ask with the annotation
-# cdi.k8s.io/rdma=azure.com/networkdirect=default
-# The image brings Intel MPI and DAPL. Give it `--ulimit memlock=-1` and the host's network.
+# Copy this file to /etc/cdi, and ask for the device with this annotation:
+#   cdi.k8s.io/rdma=azure.com/networkdirect=default
+# The image must contain Intel MPI and DAPL. Run the container in the host's network, with
+# `--ulimit memlock=-1`.
 cdiVersion: 0.3.0
 kind: azure.com/networkdirect
 devices:

@@ -1,5 +1,5 @@
-# An example spec. Copy it to /etc/cdi, then ask with the annotation
-# cdi.k8s.io/fuse=example.com/fuse=default
+# An example CDI spec. Copy this file to /etc/cdi, and ask for the device with this annotation:
+#   cdi.k8s.io/fuse=example.com/fuse=default
 cdiVersion: 0.3.0
 kind: example.com/fuse
 devices:

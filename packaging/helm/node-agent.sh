@@ -1,13 +1,15 @@
 #!/bin/sh
-# The chart's pods. `run` sets a node up and labels it, and undoes that when the DaemonSet is
-# deleted, but not when its pod is merely replaced. `remove` deletes the DaemonSet.
-# shellcheck disable=SC2016 # what is single-quoted is for the node's shell, or for jq
-# shellcheck disable=SC2153 # the variables in capitals come from the pod
+# The program that the Helm chart's pods run.
+#   node-agent run      Installs gpushim on the node and labels the node. Both are undone when the
+#                       DaemonSet is deleted, but not when its pod is only replaced.
+#   node-agent remove   Deletes the DaemonSet, and waits until it is gone.
+# shellcheck disable=SC2016 # single-quoted text is expanded by the node's shell or by jq
+# shellcheck disable=SC2153 # the upper-case variables are set in the pod's spec
 set -eu
 
 account=/var/run/secrets/kubernetes.io/serviceaccount
 daemonset=/apis/apps/v1/namespaces/$(cat $account/namespace)/daemonsets/$DAEMONSET
-# On the node: what it had before, and what it has been given.
+# A directory on the node, with backups of the replaced files and markers for the install's progress.
 state=/var/lib/gpushim/chart
 features=/etc/kubernetes/node-feature-discovery/features.d/gpushim-labels
 
@@ -18,7 +20,7 @@ api() {
   *:*) server=[$KUBERNETES_SERVICE_HOST] ;;
   *) server=$KUBERNETES_SERVICE_HOST ;;
   esac
-  # By standard input, as every process on the node can read our arguments.
+  # The token goes through standard input, because every process on the node can read curl's arguments.
   echo "Authorization: Bearer $(cat $account/token)" |
     curl -sS --fail --max-time 20 --cacert $account/ca.crt -H @- "$@" \
       "https://$server:$KUBERNETES_SERVICE_PORT$path"
@@ -28,7 +30,8 @@ on_node() {
   PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin nsenter -t 1 -m -- "$@"
 }
 
-# put PATH MODE: writes standard input to the node by rename, and keeps what was there first.
+# put PATH MODE: atomically writes standard input to PATH on the node. The first call for a path
+# makes a backup of the file that was there.
 put() {
   on_node sh -ec '
     saved=$3/before/${1##*/}
@@ -40,7 +43,8 @@ put() {
     cat >"$1.new" && chmod "$2" "$1.new" && mv "$1.new" "$1"' sh "$1" "$2" $state
 }
 
-# put_back NAME: undoes `put` for the file of that name, if there was one.
+# put_back NAME: undoes `put` for the file with this base name. It does nothing if `put` never wrote
+# that file.
 put_back() {
   on_node sh -ec '
     [ -e "$1.path" ] || exit 0
@@ -50,11 +54,12 @@ put_back() {
     rm "$1.path"' sh "$state/before/$1"
 }
 
-# configure install|uninstall OPTION...: restarts the engine only if its file changes.
+# configure install|uninstall OPTION...: runs that gpushimctl command on the node, and restarts the
+# engine if its configuration changed.
 configure() {
   set -- "$BIN_DIR/gpushimctl" "$@" "$ENGINE" ${ENGINE_CONFIG:+--config "$ENGINE_CONFIG"}
   changed=$(on_node "$@" --dry-run --json | jq 'any(.changed != [])')
-  # The mark outlives us, should we die before the restart.
+  # If this pod is killed before the restart, the marker tells the next pod to restart the engine.
   if [ "$changed" = true ]; then on_node touch $state/restart; fi
   on_node "$@"
   on_node test -e $state/restart || return 0
@@ -66,7 +71,8 @@ configure() {
   on_node rm $state/restart
 }
 
-# label JSON: makes these our labels on the node. One that the node had before is not ours to remove.
+# label JSON: sets these labels on the node, and removes the others that this script added earlier.
+# A label that the node already had is never removed.
 label() {
   case $LABELS in
   nfd) printf %s "$1" | jq -r 'to_entries[] | "\(.key)=\(.value)"' | put $features 644 ;;
@@ -85,13 +91,14 @@ label() {
 }
 
 set_up() {
-  # A configuration that does not parse must not reach the node.
+  # Check that the configuration parses before it is copied to the node.
   GPUSHIM_CONFIG=/config/config.toml gpushimctl explain --gpus none >/dev/null
   for program in gpushimctl gpushim; do put "$BIN_DIR/$program" 755 <"$(command -v $program)"; done
   set -- --name "$NAME"
   [ "$DEFAULT" != true ] || set -- "$@" --default
   if ! on_node "$BIN_DIR/gpushimctl" install "$ENGINE" "$@" ${ENGINE_CONFIG:+--config "$ENGINE_CONFIG"} --dry-run; then
-    # A pod that keeps failing never tears down, so a node that was never set up keeps nothing.
+    # A pod that keeps failing never runs tear_down. Remove the copied files now, unless an earlier
+    # install still needs them.
     on_node test -e $state/installed || remove_files
     exit 1
   fi
@@ -107,12 +114,14 @@ remove_files() {
 }
 
 tear_down() {
-  # With no answer from the API server, this is more likely a reboot than a removal.
+  # Uninstall only if the DaemonSet is being deleted. If the API server does not answer, a reboot is
+  # more likely than a deletion.
   [ -n "$(api "$daemonset" | jq -r '.metadata.deletionTimestamp // ""')" ] || return 0
   configure uninstall
   [ "$LABELS" != api ] || label '{}'
   put_back gpushim-labels
-  # The engine stops a container through the program that started it.
+  # The engine stops a container through the runtime that started it, so gpushim must stay while any
+  # container uses it.
   if on_node sh -c 'grep -qsx "$1" /run/containerd/*/*/*/runtime /run/k3s/containerd/*/*/*/runtime ||
       [ -n "$(ls /run/gpushim-crio 2>/dev/null)" ]' sh "$BIN_DIR/gpushim"; then
     echo "containers still run through $BIN_DIR/gpushim, so it and its configuration stay"
@@ -127,7 +136,7 @@ run)
   trap 'tear_down; exit' TERM
   set_up
   touch /tmp/ready
-  # The driver may be loaded after we start, and ports go up and down.
+  # Keep the labels current, because the driver may be loaded later and RDMA ports go up and down.
   while :; do
     if found=$(on_node "$BIN_DIR/gpushimctl" labels --json) && [ "$found" != "${applied-}" ]; then
       label "$found" && applied=$found

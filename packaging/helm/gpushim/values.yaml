@@ -1,25 +1,28 @@
-# Built from packaging/Containerfile, and pushed to a registry of yours.
+# Build this image from packaging/Containerfile, and push it to your registry.
 image:
   repository: gpushim
-  tag: "" # the chart's appVersion
+  tag: "" # Empty means the chart's appVersion.
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The RuntimeClass and its handler. "nvidia" takes the toolkit's place.
+# The name of the RuntimeClass and of its handler. Use "nvidia" to replace NVIDIA's toolkit.
 name: gpushim
-# Also run pods that name no RuntimeClass, as NVIDIA's device plugin does.
+# Make gpushim the engine's default runtime. It then also runs the pods that name no RuntimeClass,
+# such as NVIDIA's device plugin.
 default: false
 
-# containerd, k3s or crio.
+# The nodes' container engine: containerd, k3s or crio.
 engine: containerd
-# Its configuration file, where that is not the usual one.
+# The path of the engine's configuration file. Empty means the engine's usual path.
 engineConfig: ""
-# Run on the node, and only when that file has changed. Empty means the engine's usual unit.
+# The command that restarts the engine. It runs on the node, and only if the engine's configuration
+# has changed. Empty means `systemctl restart` with the engine's usual unit.
 restartCommand: ""
-# A writable folder of the node for the two programs.
+# The directory on the node in which gpushim and gpushimctl are installed. It must be writable.
 binDir: /usr/local/bin
 
-# /etc/gpushim/config.toml. Empty leaves the node's own file alone.
+# The contents of /etc/gpushim/config.toml, written as YAML. If this is empty, each node keeps the
+# file that it had.
 config: {}
 #  defaults: {rdma: auto}
 #  network:
@@ -28,12 +31,14 @@ config: {}
 #    grant:
 #      - {namespaces: [training-*], allow: [rdma, net]}
 
-# "api" sets the labels itself, "nfd" leaves them for Node Feature Discovery, and "none" sets none.
+# How the nodes are labelled: "api" patches each node through the Kubernetes API, "nfd" writes a
+# file for Node Feature Discovery, and "none" sets no labels.
 labels: api
 
 nodeSelector:
   kubernetes.io/os: linux
-# It must come before anything that needs it, whatever keeps other pods away.
+# The DaemonSet tolerates every taint, because it must set up a node before any pod there can use
+# gpushim.
 tolerations:
   - operator: Exists
 priorityClassName: system-node-critical

@@ -8,7 +8,7 @@ image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.App
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* Neither pod can count on the pod network, which the engine's restart interrupts. */}}
+{{/* The DaemonSet and the removal Job use the host's network, because restarting the engine interrupts the pod network. */}}
 {{- define "gpushim.pod" -}}
 serviceAccountName: {{ .Release.Name }}
 hostNetwork: true

@@ -1,4 +1,5 @@
-# Deletes the DaemonSet while its pods still have the right to see that, and to take their labels off.
+# Deletes the DaemonSet before Helm deletes the RBAC rules. The DaemonSet's pods need those rules to
+# see that the DaemonSet is being deleted, and to remove their labels from the nodes.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -12,7 +13,7 @@ spec:
     spec:
       {{- include "gpushim.pod" . | nindent 6 }}
       restartPolicy: OnFailure
-      # Not every taint, or it could be placed on a node that is dead.
+      # If this Job tolerated every taint, it could be scheduled on a node that is down.
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists}
         - {key: amd.com/gpu, operator: Exists}
