@@ -1,5 +1,7 @@
 //! Kills, full disks, hangs and upgrades. After each, the next create succeeds and nothing is left.
 
+use std::os::fd::AsRawFd;
+
 use crate::support::*;
 
 const REQUEST: &str = "gpus=0 peers=nvlink rdma=nearest";
@@ -34,43 +36,50 @@ fn remains(bundle: &Bundle) -> Result<[Vec<String>; 4]> {
     ])
 }
 
-/// Words that kill a program as it enters its `count`th call of `syscall`.
-fn killed_at(syscall: &str, count: usize) -> String {
-    format!(
-        "/usr/bin/strace -f -o /run/trace -e trace={syscall} -e inject={syscall}:signal=KILL:when={count}"
-    )
+const TRACE: &str = "/run/trace";
+/// The system calls that put a finished file in its place, in strace's syntax.
+const RENAMES: &str = "/^(rename|link)";
+
+/// Calls `attempt` for each of `counts`, with the words of a wrapper that kills a program as it
+/// makes one of `calls` for that many times. Stops after the first attempt that is not killed.
+fn kill_at_each(
+    calls: &str,
+    counts: impl Iterator<Item = usize>,
+    mut attempt: impl FnMut(&str) -> Result<()>,
+) -> Result<()> {
+    for (kills, count) in counts.enumerate() {
+        write(TRACE, "")?;
+        attempt(&format!(
+            "/usr/bin/strace -f -o {TRACE} -e trace={calls} -e inject={calls}:signal=KILL:when={count}"
+        ))?;
+        if !fs::read_to_string(TRACE)?.contains("killed by SIGKILL") {
+            assert!(kills > 0, "no run was killed at {calls}");
+            break;
+        }
+    }
+    Ok(())
 }
 
 #[test]
 fn a_create_that_is_killed_around_any_rename_leaves_the_old_bundle_or_the_new() {
     on_host(Pairs4, || {
         let image = image::small()?;
-        write("/run/trace", "")?;
         let (clean, shim) = (remains(&fresh(&image)?)?, shim_for("true")?);
-        // Each rename is followed by the closing of its draft.
-        for syscall in ["renameat", "close"] {
-            let mut kills = 0;
-            for count in 1.. {
+        // A kill comes before its call, so the closing of files gives the points after a rename.
+        for calls in [RENAMES, "/^close"] {
+            let mut last_finished = false;
+            kill_at_each(calls, 1.., |killer| {
                 let bundle = fresh(&image)?;
                 fs::remove_file("/run/gpushim/inventory.json")?;
                 let old = fs::read(bundle.config_path())?;
-                let finished = bundle
-                    .command(&format!("{} {shim} create", killed_at(syscall, count)))
-                    .succeed()
-                    .is_ok();
+                last_finished =
+                    bundle.command(&format!("{killer} {shim} create")).succeed().is_ok();
                 let left = fs::read(bundle.config_path())?;
-                assert_eq!(remains(&bundle)?, clean, "{syscall} {count}");
-                assert!(
-                    left == old || left == fs::read(bundle.config_path())?,
-                    "{syscall} {count}"
-                );
-                bundle.remove()?;
-                if finished {
-                    break;
-                }
-                kills += 1;
-            }
-            assert!(kills >= 4, "{syscall}");
+                assert_eq!(remains(&bundle)?, clean, "{killer}");
+                assert!(left == old || left == fs::read(bundle.config_path())?, "{killer}");
+                bundle.remove()
+            })?;
+            assert!(last_finished, "a create that was not killed at {calls} failed");
         }
         Ok(())
     });
@@ -81,31 +90,27 @@ fn a_hook_that_is_killed_at_any_step_leaves_nothing() {
     on_host(Pairs4, || {
         let image = image::small()?;
         let clean = remains(&fresh(&image)?)?;
-        for (stage, syscall, counts) in [
-            ("createContainer", "renameat", &[1, 2][..]),
-            ("createContainer", "symlinkat", &[1, 9]),
-            ("createContainer", "mount", &[1, 20]),
-            ("createRuntime", "renameat", &[1, 2]),
-            ("createRuntime", "sendto", &[1, 2, 3, 4, 5, 6, 7, 8]),
-            ("poststop", "unlink", &[1, 2]),
-            ("poststop", "sendto", &[1]),
+        for (stage, calls) in [
+            ("createContainer", RENAMES),
+            ("createContainer", "/^symlink"),
+            ("createContainer", "/^(move_)?mount"),
+            ("createRuntime", RENAMES),
+            ("createRuntime", "/^send"),
+            ("poststop", "/^unlink"),
+            ("poststop", "/^send"),
         ] {
-            for count in counts {
+            // The driver hook repeats a call for each file, so the stride grows after the first 8.
+            let counts = std::iter::successors(Some(1), |count| Some(count + 1 + count / 8));
+            kill_at_each(calls, counts, |killer| {
                 let bundle = fresh(&image)?;
                 edit_only(&bundle)?;
                 let edited = fs::read(bundle.config_path())?;
-                bundle
-                    .wrap_hook(stage, &killed_at(syscall, *count).split(' ').collect::<Vec<_>>())?;
+                bundle.wrap_hook(stage, &killer.split(' ').collect::<Vec<_>>())?;
                 bundle.command("runc run").output()?;
-                assert!(
-                    fs::read_to_string("/run/trace")?.contains("killed by SIGKILL"),
-                    "{stage} {syscall} {count}"
-                );
-                fs::remove_file("/run/trace")?;
                 fs::write(bundle.config_path(), edited)?;
-                assert_eq!(remains(&bundle)?, clean, "{stage} {syscall} {count}");
-                bundle.remove()?;
-            }
+                assert_eq!(remains(&bundle)?, clean, "{stage}: {killer}");
+                bundle.remove()
+            })?;
         }
         Ok(())
     });
@@ -115,6 +120,7 @@ fn a_hook_that_is_killed_at_any_step_leaves_nothing() {
 fn a_full_or_read_only_disk_stops_only_a_container_that_asks() {
     on_host(Pairs4, || {
         let fill = |dir: &Path| drop(fs::write(dir.join("filler"), vec![0; 1 << 20]));
+        let [clean, ..] = remains(&asking(REQUEST)?)?;
         let mut bundle = asking(REQUEST)?;
         let (root, dir) = (bundle.root(), scratch_dir("small")?);
         bundle.edit(|config| config["root"]["path"] = json!(root))?;
@@ -132,10 +138,7 @@ fn a_full_or_read_only_disk_stops_only_a_container_that_asks() {
         assert_refused(&bundle, "Read-only file system")?;
         run("mount -o remount,rw /run/gpushim")?;
         assert_eq!(bundle.probe()?.cuda, uuids(Pairs4, &[0]));
-        assert!(
-            !paths("/run/gpushim")?.concat().contains("draft")
-                && names("/run/gpushim/containers").is_empty()
-        );
+        assert_eq!((paths("/run/gpushim")?, names("/run/gpushim/containers")), (clean, vec![]));
         Ok(())
     });
 }
@@ -170,14 +173,12 @@ fn an_upgrade_or_a_corrupt_record_leaves_a_container_stoppable() {
         upgrade()?;
         let bundle = asking(REQUEST)?;
         let clean = remains(&bundle)?;
-        // This create is held up while its own program is replaced.
-        bundle.script("sleep 600")?;
-        let slow = "strace -o /dev/null -e trace=getcwd -e inject=getcwd:delay_enter=1s:when=1 -b execve gpushim";
-        std::thread::scope(|scope| {
-            let started = scope.spawn(|| bundle.start(slow));
-            std::thread::sleep(std::time::Duration::from_millis(300));
-            upgrade().and(started.join().unwrap())
-        })?;
+        // This create runs from the file that the upgrade has just replaced.
+        let replaced = fs::File::open("/usr/local/bin/gpushim")?;
+        upgrade()?;
+        let program = format!("/proc/{}/fd/{}", std::process::id(), replaced.as_raw_fd());
+        assert_eq!(fs::read_link(&program)?, Path::new("/usr/local/bin/gpushim (deleted)"));
+        bundle.script("sleep 600")?.start(&program)?;
         wait_until("it runs", || run(&format!("gpushim exec {} probe", bundle.id)).is_ok())?;
         for name in names("/run/gpushim/containers") {
             write(Path::new("/run/gpushim/containers").join(name), "{torn")?;
