@@ -21,7 +21,11 @@ pub struct Bundle {
 impl Bundle {
     /// A container that runs `probe`, on a writable layer of its own over `image`.
     pub fn new(image: &Path) -> Result<Self> {
-        let dir = scratch_dir("bundle")?;
+        Self::at(scratch_dir("bundle")?, image)
+    }
+
+    /// Like `new`, but in `dir`, whose last component becomes the container's ID.
+    pub fn at(dir: PathBuf, image: &Path) -> Result<Self> {
         let id = dir.file_name().context("no name")?.to_string_lossy().into_owned();
         let bundle = Self { changes: overlay(image, dir.join("rootfs"))?, dir, id };
 

@@ -78,6 +78,7 @@ pub(crate) fn on_host_as(name: &str, model: Model, test: impl FnOnce() -> Result
         simnode.arg(model.name()).arg(std::env::current_exe()?).args([
             "--exact",
             name,
+            "--include-ignored",
             "--nocapture",
         ]);
         shell::Outcome::succeed(&mut simnode)
