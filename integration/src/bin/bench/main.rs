@@ -1,4 +1,4 @@
-//! The time that gpushim adds, through each interface, beside what nvidia-container-runtime adds.
+//! `bench`, which measures the time that gpushim adds, beside that of nvidia-container-runtime.
 
 mod engines;
 mod measure;
@@ -24,15 +24,15 @@ use self::rig::Rig;
 /// Times each contender on a simulated 8-GPU host, interleaved in a shuffled order.
 #[derive(Parser)]
 struct Args {
-    /// With none, all of them.
+    /// The groups of cases to run. The default is all of them.
     groups: Vec<Group>,
-    /// nvidia-container-runtime, with nvidia-ctk and nvidia-cdi-hook in the same folder.
+    /// nvidia-container-runtime, with nvidia-ctk and nvidia-cdi-hook in the same directory.
     #[arg(long, value_name = "PATH")]
     peer: Option<PathBuf>,
-    /// A glibc root filesystem with `true` and `sleep`, in place of the built-in one of 500 libraries.
+    /// A glibc root filesystem with `true` and `sleep`, instead of the built-in one.
     #[arg(long, value_name = "DIR")]
     image: Option<PathBuf>,
-    /// Slow cases take a share of these, and quick ones a multiple.
+    /// The number of rounds. Slow cases run a fraction of it, and quick ones a multiple.
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Run only the cases whose names contain this.
@@ -52,7 +52,8 @@ enum Group {
     Scale,
 }
 
-/// As after a boot. A file that was just linked or copied is cached in other ways, and starts faster.
+/// Evicts `program` from the page cache, as after a boot. A file that was just linked or copied is
+/// cached in another way, and would start faster.
 fn drop_from_cache(program: &Path) -> Result<()> {
     let file = File::open(program)?;
     file.sync_all()?;

@@ -1,4 +1,4 @@
-//! Interleaved rounds, and the table of their results.
+//! Runs interleaved rounds, and prints the table of their results.
 
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -10,7 +10,7 @@ const WARM_UP_ROUNDS: u32 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Who {
-    /// With nothing in front of the runtime, and so with no GPU.
+    /// The low-level runtime alone, which gives the container no GPU.
     Bare,
     Gpushim,
     Peer,
@@ -81,15 +81,15 @@ impl Table {
     }
 }
 
-/// The mean of the middle half. A start waits on the kernel in steps of milliseconds, between which
-/// a median would jump.
+/// Returns the mean of the middle half of `values`. A start waits on the kernel in steps of
+/// milliseconds, and a median would jump between those steps.
 fn central(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
     let middle = &values[values.len() / 4..values.len() - values.len() / 4];
     (!middle.is_empty()).then(|| middle.iter().sum::<f64>() / middle.len() as f64)
 }
 
-/// How long `command` takes, in ms. It has no pipes, which a container would hold open.
+/// Returns how long `command` takes, in ms. It gets no pipes, as a container would keep them open.
 pub fn time(command: &mut Command) -> Result<f64> {
     command.stdout(Stdio::null()).stderr(Stdio::null());
     let began = Instant::now();

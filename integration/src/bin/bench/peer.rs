@@ -1,4 +1,4 @@
-//! Setting up nvidia-container-runtime in its fastest mode: CDI, from a spec made ahead of time.
+//! Sets up nvidia-container-runtime in its fastest mode: CDI, from a spec made ahead of time.
 
 use std::path::Path;
 
@@ -15,9 +15,9 @@ pub fn install(runtime: &Path) -> Result<()> {
     }
     shell::install(runtime, "/usr/bin/nvidia-container-runtime")?;
     write("/etc/nvidia-container-runtime/config.toml", settings("runc"))?;
-    // Its hook fails where a container's /proc lacks this file, so neither runtime has it to mask.
+    // The peer's hook fails if a container's /proc lacks this file, so it is removed for both.
     std::fs::remove_file("/proc/driver/nvidia/params")?;
-    // The stand-in of that library is empty.
+    // The stand-in for libnvidia-sandboxutils is empty, so nvidia-ctk must not call it.
     run(
         "nvidia-ctk cdi generate --feature-flag disable-nvsandboxutils --output /var/run/cdi/nvidia.yaml",
     )?;

@@ -1,4 +1,4 @@
-//! Calling each runtime as Docker calls it, on the bundle that Docker writes.
+//! Calls each runtime as Docker calls it, on the bundle that Docker writes.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -21,8 +21,9 @@ pub const IDLE: &str = "/usr/local/bin/idle";
 pub struct Rig {
     pub image: PathBuf,
     pub everyone: Vec<Who>,
-    /// By contender, as are the containers that stay up.
+    /// Each contender's program, indexed by `Who`.
     pub programs: Vec<PathBuf>,
+    /// A running container for each contender, indexed by `Who`.
     pub running: Vec<Bundle>,
 }
 
@@ -55,14 +56,14 @@ impl Rig {
         Ok(rig)
     }
 
-    /// Every container is new, with a fresh writable layer: nothing is left from an earlier one.
+    /// Makes a bundle with a fresh writable layer, so that nothing is left from an earlier start.
     pub fn bundle(&self) -> Result<Bundle> {
         let bundle = Bundle::new(&self.image)?;
         bundle.edit(|config| config["process"]["args"] = json!(["true"]))?;
         Ok(bundle)
     }
 
-    /// `who`, in front of the low-level runtime `behind`.
+    /// Returns a command that calls `who` in front of the low-level runtime `behind`.
     pub fn command(&self, who: Who, behind: &str, args: &[&str]) -> Result<Command> {
         let (log, settings) = (
             format!("{SCRATCH}/runtime.log"),
@@ -99,7 +100,7 @@ impl Rig {
             + time(&mut self.command(who, behind, &["start", &bundle.id])?)?)
     }
 
-    /// The time of `create` and `start`, for a container that `ask` prepares.
+    /// Times `create` and `start` for a container that `ask` prepares.
     pub fn start(
         &self,
         who: Who,
@@ -108,23 +109,9 @@ impl Rig {
     ) -> Result<f64> {
         let bundle = self.bundle()?;
         ask(&bundle)?;
-        leave_the_tick();
+        sleep_for_part_of_a_tick();
         let taken = self.create_and_start(who, behind, &bundle)?;
         self.remove(who, behind, bundle).map(|()| taken)
-    }
-
-    /// As `start` for 8 GPUs, on a bundle that gpushim edited beforehand. `shim` stands in front of
-    /// runc, and the driver hook does nothing.
-    pub fn start_without_our_work(&self, shim: &str) -> Result<f64> {
-        let bundle = self.bundle()?;
-        self.create(Who::Gpushim, IDLE, bundle.env(ALL_GPUS)?)?.succeed()?;
-        bundle.edit(|config| config["hooks"]["createContainer"][0]["path"] = IDLE.into())?;
-        let create = self.create(Who::Bare, "runc", &bundle)?;
-        let start = self.command(Who::Bare, "runc", &["start", &bundle.id])?;
-        leave_the_tick();
-        let taken =
-            time(&mut with_program(shim, &create))? + time(&mut with_program(shim, &start))?;
-        self.remove(Who::Bare, "runc", bundle).map(|()| taken)
     }
 
     fn remove(&self, who: Who, behind: &str, bundle: Bundle) -> Result<()> {
@@ -133,7 +120,7 @@ impl Rig {
         bundle.remove()
     }
 
-    /// Returns a function that gives the `create` of one bundle, as new each time, with `IDLE` behind it.
+    /// Returns a function that resets one bundle and gives its `create`, with `IDLE` as the runtime.
     pub fn idle_create(
         &self,
         ask: impl Fn(&Bundle) -> Result<&Bundle>,
@@ -151,21 +138,13 @@ impl Rig {
     }
 }
 
-/// Joining a cgroup waits for the kernel's ticks, and the round before has just ended on one. Begun
-/// at the same point of a tick each time, a small delay would count as none, or as a whole tick.
-pub fn leave_the_tick() {
+/// Joining a cgroup waits for the kernel's next tick, and the previous round has just ended on one.
+/// If every round began at that point, a small delay would measure as zero or as a whole tick.
+pub fn sleep_for_part_of_a_tick() {
     std::thread::sleep(std::time::Duration::from_micros(fastrand::u64(..4000)));
 }
 
-/// `command`, with another program.
-pub fn with_program(program: &str, command: &Command) -> Command {
-    let mut other = Command::new(program);
-    other.args(command.get_args()).stdin(std::process::Stdio::null());
-    other.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    other
-}
-
-/// The peak resident memory of `command` in MB, by GNU time where that is installed.
+/// Returns the peak resident memory of `command` in MB, if GNU time is installed.
 pub fn peak(command: &Command) -> Result<Option<f64>> {
     let Some(time) = on_path("time") else { return Ok(None) };
     let mut timed = Command::new(time);

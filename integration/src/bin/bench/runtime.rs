@@ -1,43 +1,25 @@
-//! Calls of the runtime.
+//! Times the calls that an engine makes of its runtime.
 
 use std::fs;
-use std::path::Path;
 
 use anyhow::Result;
 use gpushim_integration::bundle::Bundle;
-use gpushim_integration::image::compile;
-use gpushim_integration::kubernetes::RECORD;
+use gpushim_integration::kubernetes::CHECKPOINT;
 use gpushim_integration::machines::Model;
 use gpushim_integration::shell::{SCRATCH, on_path, write};
 use serde_json::json;
 
 use crate::measure::{Table, Who, time};
-use crate::rig::{ALL_GPUS, Rig, leave_the_tick, peak, with_program};
+use crate::rig::{ALL_GPUS, Rig, peak, sleep_for_part_of_a_tick};
 
-/// A static program that only execs runc: the least that any shim can add.
-const FLOOR: &str = "/usr/local/bin/floor";
 pub const WITHOUT_PEER: &[Who] = &[Who::Bare, Who::Gpushim];
 
 pub fn run(rig: &Rig, table: &Table) -> Result<()> {
     let everyone = &rig.everyone;
-    // Of one container for all, as runc takes longer over the state of one with devices.
+    // Every contender asks about the same container, because runc is slower for one with devices.
     let state =
         |who: Who| rig.command(who, "runc", &["state", &rig.running[Who::Bare as usize].id]);
     table.row("Pass-through call (`state`)", 500, everyone, |who| time(&mut state(who)?))?;
-    let floor = format!(
-        "int execv(); int main(int count, char **args) {{ return execv({:?}, args); }}",
-        rig.programs[0]
-    );
-    compile("cc -O2 -static", &floor, Path::new(FLOOR))?;
-    table.row(
-        "The same, with a static C program that only execs in gpushim's place",
-        500,
-        WITHOUT_PEER,
-        |who| match who {
-            Who::Bare => time(&mut state(who)?),
-            _ => time(&mut with_program(FLOOR, &state(Who::Bare)?)),
-        },
-    )?;
     table.row("`exec` in an 8-GPU container", 300, everyone, |who| {
         let file = format!("{SCRATCH}/process.json");
         write(
@@ -45,7 +27,7 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
             json!({ "args": ["true"], "cwd": "/", "env": ["PATH=/usr/bin:/bin", ALL_GPUS] })
                 .to_string(),
         )?;
-        leave_the_tick();
+        sleep_for_part_of_a_tick();
         time(&mut rig.command(
             who,
             "runc",
@@ -80,11 +62,6 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
     table.row("Start, 8 GPUs", 400, everyone, |who| {
         rig.start(who, "runc", |bundle| bundle.env(ALL_GPUS))
     })?;
-    let case = "The same, with that C program for the shim and an empty one for the hook";
-    table.row(case, 200, WITHOUT_PEER, |who| match who {
-        Who::Bare => rig.start(who, "runc", |bundle| bundle.env(ALL_GPUS)),
-        _ => rig.start_without_our_work(FLOOR),
-    })?;
     for (case, requests) in [
         ("Start, 2 GPUs, 6 peers, InfiniBand", "gpus=0,1 peers=nvlink rdma=nearest"),
         ("Start, 8 GPUs, RoCE and its interface", "gpus=all rdma=mlx5_6"),
@@ -98,7 +75,7 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
             rig.start(who, "youki", |bundle| bundle.env(ALL_GPUS))
         })?;
     }
-    write_record(100)?;
+    write_checkpoint(100)?;
     table.row("Start of a pod: its sandbox, and a container with 8 GPUs", 100, everyone, |who| {
         let sandbox = rig.start(who, "runc", |bundle| {
             bundle.annotate("io.kubernetes.cri.container-type", "sandbox")
@@ -107,7 +84,7 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
     })
 }
 
-/// A `create` with nothing behind the shim, and the shim's peak memory.
+/// Prints a row for a `create` with nothing behind the shim, with the shim's peak memory.
 pub fn idle_row(
     rig: &Rig,
     table: &Table,
@@ -122,7 +99,7 @@ pub fn idle_row(
     })
 }
 
-/// Each is a vendor's own, of 8 devices and 40 libraries.
+/// Writes `count` spec files, each for a different vendor, with 8 devices and 40 libraries.
 pub fn write_specs(count: usize) -> Result<()> {
     let devices: String = (0..8)
         .map(|n| {
@@ -147,12 +124,12 @@ pub fn ask_by_name(bundle: &Bundle) -> Result<&Bundle> {
     bundle.annotate("cdi.k8s.io/a", "vendor0.example/card=card3")
 }
 
-/// A kubelet's record, in which the first pod holds every GPU.
-pub fn write_record(entries: usize) -> Result<()> {
+/// Writes a kubelet checkpoint with this many entries, in which the first pod has every GPU.
+pub fn write_checkpoint(entries: usize) -> Result<()> {
     let uuids: Vec<_> = Model::Nvswitch8.machine().gpus.into_iter().map(|gpu| gpu.uuid).collect();
     let entry = |n| json!({ "PodUID": format!("pod-{n}"), "ContainerName": "main", "ResourceName": "nvidia.com/gpu", "DeviceIDs": { "0": uuids }, "AllocResp": "" });
     write(
-        RECORD,
+        CHECKPOINT,
         json!({ "Data": { "PodDeviceEntries": (0..entries).map(entry).collect::<Vec<_>>() } })
             .to_string(),
     )

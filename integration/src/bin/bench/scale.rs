@@ -1,4 +1,4 @@
-//! Time and memory as each input grows tenfold.
+//! Measures time and memory as each input grows tenfold.
 
 use std::fs;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::measure::{Table, Who, time};
 use crate::rig::{ALL_GPUS, IDLE, PEAK_FILE, Rig, read_peak};
-use crate::runtime::{WITHOUT_PEER, ask_by_name, idle_row, in_pod, write_record, write_specs};
+use crate::runtime::{WITHOUT_PEER, ask_by_name, idle_row, in_pod, write_checkpoint, write_specs};
 
 pub fn run(rig: &Rig, table: &Table) -> Result<()> {
     let row = |what: String, ask: &dyn Fn(&Bundle) -> Result<&Bundle>| {
@@ -42,8 +42,8 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
         })?;
     }
     for entries in [100, 1000] {
-        write_record(entries)?;
-        row(format!("8 GPUs, a kubelet record of {entries} entries"), &in_pod)?;
+        write_checkpoint(entries)?;
+        row(format!("8 GPUs, a kubelet checkpoint of {entries} entries"), &in_pod)?;
     }
     let create = rig.idle_create(|bundle| bundle.env(ALL_GPUS))?;
     table.row("`create` alone, 8 GPUs, no inventory yet", 25, WITHOUT_PEER, |who| {
@@ -64,7 +64,7 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
         fs::remove_dir_all("/proc/driver/nvidia")?;
         host::add_hardware(&Machine { gpus: (0..count).map(gpu).collect(), ..Machine::default() })?;
         rig.idle_create(|bundle| bundle.env(ALL_GPUS))?(Who::Gpushim)?.succeed()?;
-        row(format!("a node of {count} GPUs"), &|bundle| bundle.env(ALL_GPUS))?;
+        row(format!("a host with {count} GPUs"), &|bundle| bundle.env(ALL_GPUS))?;
     }
     Ok(())
 }
@@ -92,7 +92,7 @@ fn together(rig: &Rig, table: &Table, count: usize) -> Result<()> {
     })
 }
 
-/// The memory is the driver hook's.
+/// Prints a row for an image with `count` libraries, with the driver hook's peak memory.
 fn libraries(rig: &Rig, table: &Table, count: usize) -> Result<()> {
     let image = image::small()?;
     image::add_libraries(&image, count)?;

@@ -1,4 +1,4 @@
-//! Attaching an interface, beside the CNI macvlan plugin, and each of gpushimctl's commands.
+//! Times the attaching of an interface, beside the CNI macvlan plugin, and gpushimctl's commands.
 
 use std::fs::File;
 
@@ -32,7 +32,7 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
     Ok(())
 }
 
-/// Each makes a macvlan link in a new namespace, with an address from `host-local`.
+/// Each contender makes a macvlan link in a new namespace, with an address from `host-local`.
 fn attach(rig: &Rig, table: &Table) -> Result<()> {
     let bundle = rig.bundle()?;
     rig.create(Who::Gpushim, IDLE, bundle.ask(&format!("net={FAST_INTERFACE}"))?)?.succeed()?;
@@ -44,11 +44,11 @@ fn attach(rig: &Rig, table: &Table) -> Result<()> {
 
     let case = "Attaching an interface; the peer is the CNI macvlan plugin";
     table.row(case, 50, &[Who::Gpushim, Who::Peer], |who| {
-        let (mut holder, _) = background(&mut command("unshare --net sleep 600"))?;
-        let (pid, own) = (holder.id(), std::fs::read_link("/proc/self/ns/net")?);
+        let (mut sleeper, _) = background(&mut command("unshare --net sleep 600"))?;
+        let (pid, host_namespace) = (sleeper.id(), std::fs::read_link("/proc/self/ns/net")?);
         let namespace = format!("/proc/{pid}/ns/net");
         wait_until("it has a namespace", || {
-            std::fs::read_link(&namespace).is_ok_and(|found| found != own)
+            std::fs::read_link(&namespace).is_ok_and(|found| found != host_namespace)
         })?;
         let mut attach = command(if who == Who::Peer { "/opt/cni/bin/macvlan" } else { "gpushim" });
         attach.args(&hook[1..]).envs([
@@ -66,8 +66,8 @@ fn attach(rig: &Rig, table: &Table) -> Result<()> {
             },
         )?;
         let taken = time(attach.stdin(File::open(&input)?))?;
-        holder.kill().and_then(|()| holder.wait())?;
-        // As a stop would, for both.
+        sleeper.kill().and_then(|()| sleeper.wait())?;
+        // Remove both contenders' leases, as stopping a container would.
         ["/run/gpushim/net/links".into(), format!("{SCRATCH}/cni")]
             .iter()
             .for_each(|dir: &String| drop(std::fs::remove_dir_all(dir)));
