@@ -1,3 +1,5 @@
+//! Gives the stand-in driver NVML's soname.
+
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnvidia-ml.so.1");

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Stands in for `enroot start`, in a user and mount namespace: ROOT COMMAND...
+# Stands in for `enroot start`. Run it in a user and mount namespace, with ROOT and COMMAND...
 set -eu
 export ENROOT_ROOTFS=$1 ENROOT_PID=$$
 shift

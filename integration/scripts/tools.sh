@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Shared by the scripts in this repository; source it from the repository's root.
-# Engines are unpacked into target/tools, where only simulated nodes see them.
+# Functions that install what the tests need. Source this file from the repository's root.
+# Engines are unpacked into target/tools, where only simulated hosts see them.
 
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 tools=$target/tools
@@ -32,7 +32,7 @@ need_rust() {
   PATH=$PATH:$HOME/.cargo/bin
 }
 
-# suite_apt SUITE ARGUMENT...: apt-get for an empty system, on the Debian mirror that apt already uses.
+# suite_apt SUITE ARGUMENT...: runs apt-get for an empty system, on apt's own Debian mirror.
 suite_apt() {
   local suite=$1 apt=$tools/apt/$1 mirror
   shift
@@ -54,7 +54,7 @@ suite_apt() {
 }
 
 # unpack NAME SUITE download|install PACKAGE...: unpacks them into $tools/NAME, unless that is there.
-# `install` brings all that they depend on too, for a node to lay over its own /usr.
+# `install` brings all that they depend on too, for a simulated host to lay over its /usr.
 unpack() {
   local dir=$tools/$1 suite=$2 package part
   shift 2
@@ -92,7 +92,7 @@ need_youki() {
     --features v1,v2,systemd,seccomp
 }
 
-# A kernel with soft-RoCE that can sit on a child link, and an initramfs with its modules.
+# Fetches a kernel whose soft-RoCE works on a child link, and builds an initramfs with its modules.
 need_vm() {
   local suite=trixie-backports vm=$tools/vm version module number=100
   unpack qemu bookworm install qemu-system-x86
@@ -116,13 +116,13 @@ need_vm() {
   rm -r "$tools/kernel" "$vm/root"
 }
 
-# verbs_cargo VERB ARGUMENT...: cargo for the verbs probe, which is outside the workspace.
+# verbs_cargo VERB ARGUMENT...: runs cargo for the verbs probe, which is outside the workspace.
 verbs_cargo() {
   need_packages cmake libclang-dev libibverbs-dev libnl-3-dev libnl-route-3-dev make pkg-config
   CARGO_TARGET_DIR=$target cargo "$1" --manifest-path integration/verbs/Cargo.toml "${@:2}"
 }
 
-# Debian has no kubelet.
+# Kubernetes comes from conda-forge, because Debian has no kubelet.
 need_kubernetes() {
   [ -e "$tools/kubernetes/bin/kubelet" ] && return
   command -v micromamba >/dev/null || { echo "install micromamba, to get Kubernetes" >&2; return 1; }

@@ -12,14 +12,14 @@ use crate::shell::{Outcome, command, overlay, scratch_dir, write};
 
 pub struct Bundle {
     pub dir: PathBuf,
-    /// Also the container's ID.
+    /// The container's ID, which is also the name of `dir`.
     pub id: String,
-    /// What containers have written to the image.
+    /// The directory that holds what containers have written to the image.
     pub changes: PathBuf,
 }
 
 impl Bundle {
-    /// A container that runs `probe`, on a writable layer of its own over `image`.
+    /// Makes a bundle that runs `probe` on a new writable layer over `image`.
     pub fn new(image: &Path) -> Result<Self> {
         Self::at(scratch_dir("bundle")?, image)
     }
@@ -32,7 +32,7 @@ impl Bundle {
         let mut config: Value = serde_json::from_str(include_str!("../tests/bundles/docker.json"))?;
         // Debian 12's crun refuses a version that it has not heard of.
         config["ociVersion"] = "1.0.2".into();
-        // These parts lead back to the daemon that wrote it.
+        // The hooks, root, binds and cgroup refer to the Docker daemon that wrote the file.
         config["hooks"] = json!({});
         config["root"]["path"] = "rootfs".into();
         config["mounts"]
@@ -70,12 +70,12 @@ impl Bundle {
         write(self.config_path(), config.to_string()).map(|()| self)
     }
 
-    /// Has `program` start our first hook of `stage`, in a bundle that we have edited.
+    /// Makes `program` start the first hook of `stage`, in a bundle that gpushim has edited.
     pub fn wrap_hook(&self, stage: &str, program: &[&str]) -> Result<&Self> {
         self.edit(|config| {
             let hook = &mut config["hooks"][stage][0];
-            let ours = [&hook["path"], &hook["args"][1], &hook["args"][2]].map(Value::clone);
-            let args = program.iter().copied().map(Value::from).chain(ours).collect();
+            let original = [&hook["path"], &hook["args"][1], &hook["args"][2]].map(Value::clone);
+            let args = program.iter().copied().map(Value::from).chain(original).collect();
             (hook["path"], hook["args"]) = (program[0].into(), args);
         })
     }
@@ -120,7 +120,7 @@ impl Bundle {
         })
     }
 
-    /// `words` (a runtime and a verb), then this bundle and its ID.
+    /// Returns the command `words`, which are a runtime and a verb, for this bundle and its ID.
     pub fn command(&self, words: &str) -> Command {
         let mut command = command(words);
         command.arg("--bundle").arg(&self.dir).arg(&self.id);
@@ -137,9 +137,9 @@ impl Bundle {
         self.run()?.parse()
     }
 
-    /// Starts the container in the background. It ends with the node at the latest.
+    /// Starts the container in the background. It is killed when the host ends.
     pub fn start(&self, runtime: &str) -> Result<()> {
-        // A pipe would stay open for as long as the container lives.
+        // The output goes to a file, because a pipe would stay open while the container runs.
         let log = self.dir.join("output");
         let file = fs::File::create(&log)?;
         let mut run = self.command(&format!("{runtime} run --detach"));

@@ -10,13 +10,13 @@ use crate::docker::archive;
 use crate::shell::{Outcome, SCRATCH, command, run, scratch_dir, start_daemon, write};
 
 pub const CONFIG: &str = "/etc/containerd/config.toml";
-/// Every pod's image, and its sandbox's too.
+/// The image of every pod and of its sandbox.
 pub const IMAGE: &str = "test-image:1";
 
 /// Writes a configuration that knows nothing of gpushim.
 pub fn configure() -> Result<()> {
     let settings = format!(
-        r#"# This node's own settings.
+        r#"# The site's settings.
 version = 2
 root = "{SCRATCH}/containerd"
 
@@ -31,7 +31,7 @@ root = "{SCRATCH}/containerd"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
   runtime_type = "io.containerd.runc.v2"
   [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
-    SystemdCgroup = false # the node has no systemd
+    SystemdCgroup = false # the host has no systemd
 "#
     );
     write(CONFIG, settings)?;
@@ -74,7 +74,7 @@ pub fn ctr(words: &str) -> Command {
     command(&format!("ctr --namespace k8s.io {words}"))
 }
 
-/// `name` as `ctr` spells it.
+/// Returns the image name `name` as `ctr` spells it.
 pub fn full_name(name: &str) -> Result<String> {
     let listed = ctr("images list --quiet").succeed()?;
     listed.lines().find(|line| line.ends_with(name)).map(String::from).context("no such image")

@@ -33,14 +33,14 @@ pub fn configure() -> Result<()> {
     write(CONFIG, format!("{settings:#}\n"))
 }
 
-/// The daemon ends with the node at the latest.
+/// Starts the daemon, which is killed when the host ends, and imports `image` as `IMAGE`.
 pub fn start_as_configured(image: &Path) -> Result<Child> {
     let (daemon, _) =
         start_daemon(&mut command("dockerd"), || docker("version").succeed().is_ok())?;
     docker(&format!("import {} {IMAGE}", archive(image)?)).succeed().map(|_| daemon)
 }
 
-/// Starts a daemon of `user`'s own, as `dockerd-rootless.sh` does, and imports `image`.
+/// Starts a daemon for `user`, as `dockerd-rootless.sh` does, and imports `image`.
 pub fn start_rootless(image: &Path, user: &User) -> Result<()> {
     host::add_packages("podman")?;
     host::add_packages("rootless")?;
@@ -57,7 +57,7 @@ pub fn rootless(user: &User, words: &str) -> Command {
     user.command(&format!("docker --host unix:///run/user/{}/docker.sock {words}", User::ID))
 }
 
-/// The path of a tar file that holds `image`.
+/// Packs `image` as a tar file, and returns its path.
 pub fn archive(image: &Path) -> Result<String> {
     let archive = format!("{SCRATCH}/image.tar");
     run(&format!("tar -C {} -cf {archive} .", image.display())).map(|_| archive)

@@ -1,5 +1,7 @@
-//! enroot's side of its hook interface. enroot has no package, so where it is not on PATH this does
-//! what its documentation says: it runs the hooks, and then acts on the files that they appended to.
+//! Starts containers with enroot, or with a stand-in for it, because Debian does not package enroot.
+//!
+//! The stand-in follows enroot's documentation: it runs the hooks, and then applies the mounts and
+//! variables that they wrote.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -18,7 +20,7 @@ pub struct Enroot {
 }
 
 impl Enroot {
-    /// The stand-in, and then the real program if there is one. `image` is copied for each.
+    /// Returns the stand-in, and then the real enroot if it is on PATH. Each has a copy of `image`.
     pub fn each(image: &Path) -> Result<Vec<Self>> {
         let kinds = [Some(false), on_path("enroot").map(|_| true)];
         let copy = |real| {
@@ -30,7 +32,7 @@ impl Enroot {
         kinds.into_iter().flatten().map(copy).collect()
     }
 
-    /// Runs `script` in the container, as root or as `user`, after the words of `wrapper`.
+    /// Returns a command that runs `script` in the container, as root or `user`, under `wrapper`.
     pub fn start(&self, user: Option<&User>, wrapper: &str, script: &str) -> Result<Command> {
         let (owner, data) =
             (user.map_or(0, |_| User::ID), self.root.parent().unwrap_or(&self.root));

@@ -1,4 +1,4 @@
-//! Root filesystems for containers, made from this machine's own files.
+//! Root filesystems for containers, made from the real machine's files.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::host::driver;
 use crate::shell::{Outcome, built, command, copy_program, link, on_path, scratch_dir, write};
 
-/// A small glibc image with no driver in it: `probe`, `ldconfig`, and busybox where there is one.
+/// Makes a small glibc image with `probe`, `ldconfig` and busybox, if installed, and no driver.
 pub fn small() -> Result<PathBuf> {
     let root = scratch_dir("image")?;
     add_program(&root, &built("probe")?, "usr/bin/probe")?;

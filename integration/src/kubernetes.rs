@@ -16,12 +16,13 @@ use crate::shell::{
 };
 
 pub const NODE: &str = "node";
-pub const RECORD: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
+/// The file in which the kubelet lists the devices that it has allocated.
+pub const CHECKPOINT: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
 const KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
 /// The API server listens at its service's own address, so the cluster needs no proxy.
 const SERVER: &str = "10.96.0.1";
 
-/// The kubelet writes these, and they are the whole machine's.
+/// The kubelet writes these sysctls, which no namespace isolates, so it gets private copies.
 const SYSCTLS: [&str; 6] = [
     "vm/overcommit_memory",
     "vm/panic_on_oom",
@@ -116,7 +117,7 @@ fn start_kubelet() -> Result<()> {
     start_daemon(&mut kubelet, is_ready).map(drop)
 }
 
-/// Starts the stand-in device plugin on the node itself, and waits for its GPUs.
+/// Starts the stand-in device plugin outside any pod, and waits for its GPUs.
 pub fn start_plugin(flags: &str) -> Result<()> {
     let mut plugin = Command::new(built("device-plugin")?);
     plugin
@@ -153,7 +154,7 @@ pub fn apply(object: &Value) -> Result<()> {
     kubectl("apply --filename").arg(file).succeed().map(drop)
 }
 
-/// A container that reports what it got, and stays.
+/// Returns a container that reports what it got and then keeps running.
 pub fn container(name: &str, gpus: u32) -> Value {
     json!({
         "name": name, "image": IMAGE, "imagePullPolicy": "Never",
@@ -165,7 +166,7 @@ pub fn container(name: &str, gpus: u32) -> Value {
 pub struct Pod(pub Value);
 
 impl Pod {
-    /// Of the RuntimeClass `gpushim`, in the default namespace.
+    /// Describes a pod of the RuntimeClass `gpushim` in the default namespace.
     pub fn new(name: &str, containers: &[Value]) -> Self {
         Self(json!({
             "apiVersion": "v1", "kind": "Pod",
@@ -190,7 +191,7 @@ impl Pod {
         apply(&self.0).map(|()| self)
     }
 
-    /// The words that name it to kubectl.
+    /// Returns the arguments that name the pod to kubectl.
     pub fn name(&self) -> String {
         let [name, namespace] =
             ["name", "namespace"].map(|key| self.0["metadata"][key].as_str().unwrap_or_default());
@@ -204,7 +205,7 @@ impl Pod {
         read()
     }
 
-    /// Waits until one of its events holds `reason`.
+    /// Waits until one of the pod's events contains `reason`.
     pub fn await_event(&self, reason: &str) -> Result<()> {
         let events =
             || kubectl(&format!("events --for {}", self.name())).succeed().unwrap_or_default();

@@ -1,9 +1,10 @@
 //! Simulated GPU hosts for the demo, the tests and the benchmark.
 //!
-//! A node is a set of private namespaces with device nodes, sysfs, procfs and driver files at their
-//! real paths. Everything else in it is real, and the product cannot tell the difference.
+//! A simulated host is a set of private namespaces with stand-in device nodes, sysfs, procfs and
+//! driver files at their real paths. The rest is real, so the product needs no test mode.
 
 pub mod bundle;
+pub mod cgroups;
 pub mod containerd;
 pub mod docker;
 pub mod enroot;

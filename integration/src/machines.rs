@@ -20,9 +20,9 @@ pub enum Model {
 
 #[derive(Clone, Debug, Default)]
 pub struct Machine {
-    /// In PCI order.
+    /// The NVIDIA GPUs, in PCI order.
     pub gpus: Vec<Gpu>,
-    /// In KFD's order.
+    /// The AMD GPUs, in KFD's order.
     pub amd_gpus: Vec<AmdGpu>,
     pub nics: Vec<Nic>,
 }
@@ -40,7 +40,7 @@ pub struct MigDevice {
     pub uuid: String,
     /// The IDs of its GPU instance and its compute instance.
     pub instance: [u64; 2],
-    /// The minors of their nodes.
+    /// The minors of those instances' device nodes in `/dev/nvidia-caps`.
     pub caps: [u64; 2],
 }
 
@@ -73,7 +73,7 @@ pub struct Nic {
     pub pci: String,
     pub slot: Slot,
     pub link_layer: &'static str,
-    /// In Gb/s.
+    /// The port's rate in Gb/s.
     pub rate: u32,
     pub active: bool,
     /// A real veth, whose other end is in the namespace `network::NEIGHBOUR`.
@@ -82,7 +82,7 @@ pub struct Nic {
 
 #[derive(Clone, Debug)]
 pub struct Slot {
-    /// The folders in `/sys/devices` above the device's own.
+    /// The directories between `/sys/devices` and the device.
     pub bridges: String,
     pub numa_node: u64,
 }

@@ -20,7 +20,7 @@ events_logger = "none"
 runtime = "runc"
 "#;
 
-/// Installs it, and imports `image` as `IMAGE` for root or for `user`.
+/// Installs Podman, and imports `image` as `IMAGE` for root or for `user`.
 pub fn install(image: &Path, user: Option<&User>) -> Result<()> {
     host::add_packages("podman")?;
     write("/etc/containers/containers.conf", SETTINGS)?;

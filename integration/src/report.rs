@@ -1,4 +1,4 @@
-//! What a process finds around it. `probe` prints this from inside a container.
+//! The devices, variables and limits that a process has. `probe` prints them inside a container.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -18,11 +18,11 @@ pub struct Report {
     pub cuda: Option<Vec<String>>,
     /// The major version of the `libcuda.so.1` that loads.
     pub cuda_driver: Option<i32>,
-    /// As `open`, for `/dev/dri` and `/dev/kfd`.
+    /// The device nodes in `/dev/dri`, and `/dev/kfd`, that the process may open.
     pub drm: Vec<String>,
-    /// The GPU and RDMA nodes that the device cgroup lets the process open.
+    /// The GPU and RDMA device nodes that the device cgroup lets the process open.
     pub open: Vec<String>,
-    /// Those that are there, and give `EPERM`.
+    /// The GPU and RDMA device nodes that exist and give `EPERM`.
     pub denied: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub memlock: u64,
@@ -34,7 +34,7 @@ pub struct Report {
 impl FromStr for Report {
     type Err = Error;
 
-    /// Reads the last line.
+    /// Reads the report from the last line of a container's output.
     fn from_str(output: &str) -> Result<Self> {
         serde_json::from_str(output.lines().last().unwrap_or_default())
             .with_context(|| format!("no report in {output:?}"))
@@ -62,12 +62,12 @@ impl Report {
         })
     }
 
-    /// The minors of the GPU nodes that open.
+    /// Returns the minors of the GPU device nodes that the process may open.
     pub fn gpu_minors(&self) -> Vec<u64> {
         self.open.iter().filter_map(|path| path.strip_prefix("/dev/nvidia")?.parse().ok()).collect()
     }
 
-    /// The names in `/dev/infiniband` that open.
+    /// Returns the names in `/dev/infiniband` that the process may open.
     pub fn rdma_nodes(&self) -> Vec<&str> {
         self.open.iter().filter_map(|path| path.strip_prefix("/dev/infiniband/")).collect()
     }
@@ -77,7 +77,7 @@ impl Report {
     }
 }
 
-/// Of the nodes whose paths start so, those that are denied and those that open.
+/// Opens each device node whose path has one of `prefixes`. Returns the denied, then the allowed.
 fn try_nodes(prefixes: &[&str]) -> (Vec<String>, Vec<String>) {
     let dirs = ["", "/dri", "/infiniband", "/nvidia-caps", "/nvidia-caps-imex-channels"];
     let entries =
@@ -103,7 +103,7 @@ fn cuda_driver() -> Result<c_int> {
 }
 
 fn cuda_gpus() -> Result<Vec<String>> {
-    // SAFETY: the signatures are those of cuda.h, and the UUID has the 16 bytes that is written.
+    // SAFETY: the signatures are those of cuda.h, and the buffer has the 16 bytes of a UUID.
     unsafe {
         let cuda = Library::new("libcuda.so.1")?;
         let init = cuda.get::<extern "C" fn(c_uint) -> c_int>(b"cuInit")?;
@@ -124,7 +124,7 @@ pub fn uuid_text(uuid: u128) -> String {
     format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }
 
-/// The driver's version, and the model and UUID of each GPU that NVML shows.
+/// Returns the driver's version, and the model and UUID of each GPU that NVML shows.
 pub fn nvml_gpus() -> Result<(String, Vec<(String, String)>)> {
     type Handle = *mut c_void;
     let text = |fill: &dyn Fn(*mut c_char, c_uint) -> c_int| {

@@ -1,4 +1,4 @@
-//! Files and commands, with errors that say which.
+//! Helpers for files, mounts and commands, whose errors name the path or the command.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use nix::mount::MsFlags;
 
-/// A folder in memory that goes with the node.
+/// A directory in memory, which ends with the simulated host.
 pub const SCRATCH: &str = "/run/sim";
 
-/// A file that cargo built beside the running program.
+/// Returns the path of a file that cargo built beside the running program.
 pub fn built(name: &str) -> Result<PathBuf> {
     let program = std::env::current_exe()?;
     let found = program.ancestors().skip(1).take(2).map(|dir| dir.join(name));
@@ -24,8 +24,8 @@ pub fn built(name: &str) -> Result<PathBuf> {
     })
 }
 
-/// The path of `gpushim` or `gpushimctl`: in the directory that `SIMNODE_PRODUCT_DIR` names, or
-/// else beside the running program.
+/// Returns the path of `gpushim` or `gpushimctl`: in the directory that `SIMNODE_PRODUCT_DIR`
+/// names, or else beside the running program.
 pub fn product(name: &str) -> Result<PathBuf> {
     const VARIABLE: &str = "SIMNODE_PRODUCT_DIR";
     let Some(dir) = std::env::var_os(VARIABLE) else { return built(name) };
@@ -38,7 +38,7 @@ pub fn product(name: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// A new, empty folder in `SCRATCH`, with a name that no other on the node has.
+/// Makes an empty directory with a unique name in `SCRATCH`.
 pub fn scratch_dir(prefix: &str) -> Result<PathBuf> {
     static COUNT: AtomicU32 = AtomicU32::new(0);
     let number = COUNT.fetch_add(1, Ordering::Relaxed);
@@ -47,10 +47,10 @@ pub fn scratch_dir(prefix: &str) -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// Makes way for a new file: its folder exists, and nothing is at `path`.
+/// Removes any file at `path`, and makes the directories above it.
 fn clear(path: &Path) -> Result<()> {
     let _ = fs::remove_file(path);
-    let dir = path.parent().context("no folder")?;
+    let dir = path.parent().context("no directory")?;
     fs::create_dir_all(dir).with_context(|| format!("cannot make {}", dir.display()))
 }
 
@@ -70,7 +70,7 @@ pub fn copy_program(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> 
     write_program(to, fs::read(from).with_context(|| format!("cannot read {}", from.display()))?)
 }
 
-/// Mounts a program where a package would put it. From disk it starts faster than a copy in memory.
+/// Mounts a program where a package would put it. A copy in memory would start more slowly.
 pub fn install(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
     write(&to, "")?;
     bind(from, to)
@@ -105,7 +105,7 @@ pub fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
     .with_context(|| format!("cannot bind {} to {}", source.display(), target.display()))
 }
 
-/// Shows `lower` at `target`, and keeps every write in the folder that is returned.
+/// Shows `lower` at `target`, and keeps every write in the directory that is returned.
 pub fn overlay(lower: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<PathBuf> {
     let (upper, work) = (scratch_dir("upper")?, scratch_dir("work")?);
     let [lower, changes, work] = [lower.as_ref(), &upper, &work].map(Path::display);
@@ -113,7 +113,7 @@ pub fn overlay(lower: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<Path
     Ok(upper)
 }
 
-/// A command from a line of plain words, with no shell.
+/// Builds a command from a line of plain words, with no shell.
 pub fn command(words: &str) -> Command {
     let mut words = words.split_whitespace();
     let mut command = Command::new(words.next().unwrap_or_default());
@@ -126,9 +126,9 @@ pub fn run(words: &str) -> Result<String> {
 }
 
 pub trait Outcome {
-    /// Its standard output, if it succeeds.
+    /// Runs the command, which must succeed, and returns its standard output.
     fn succeed(&mut self) -> Result<String>;
-    /// Its standard error, if it fails.
+    /// Runs the command, which must fail, and returns its standard error.
     fn fail(&mut self) -> Result<String>;
 }
 
@@ -168,7 +168,7 @@ pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) -> Result<()> {
     Ok(())
 }
 
-/// The results of `count` calls of `work` that start together.
+/// Calls `work` on `count` threads at once, and returns the results.
 pub fn at_once<T: Send>(count: usize, work: impl Fn() -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
         let threads: Vec<_> = (0..count).map(|_| scope.spawn(&work)).collect();
@@ -179,7 +179,7 @@ pub fn at_once<T: Send>(count: usize, work: impl Fn() -> T + Sync) -> Vec<T> {
     })
 }
 
-/// Starts a daemon, which ends with the node. Returns it, and the file that its output goes to.
+/// Starts a daemon, which ends with the host. Returns it, and the file that its output goes to.
 pub fn background(command: &mut Command) -> Result<(Child, PathBuf)> {
     let path = scratch_dir("daemon")?.join("log");
     let log = fs::File::create(&path)?;

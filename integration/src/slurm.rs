@@ -11,7 +11,7 @@ use crate::user::User;
 
 pub fn start(machine: &Machine, constrain_devices: bool) -> Result<()> {
     host::add_packages("slurm")?;
-    // Debian's alternatives would make these.
+    // Installing the packages would make these links through Debian's alternatives.
     for name in ["slurmctld", "slurmd", "slurmstepd"] {
         link(format!("{name}-wlm"), format!("/usr/sbin/{name}"))?;
     }
@@ -47,7 +47,7 @@ pub fn start(machine: &Machine, constrain_devices: bool) -> Result<()> {
 }
 
 pub fn srun(user: &User, words: &str) -> Command {
-    // A job inherits everything, and srun mixes the tasks' lines once they are long.
+    // The environment is kept small, because `probe` prints it and srun mixes tasks' long lines.
     let kept = format!(
         "PATH={} HOME={} XDG_RUNTIME_DIR=/run/user/{}",
         host::PATH,

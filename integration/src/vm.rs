@@ -11,10 +11,10 @@ use crate::machines::Model;
 use crate::shell::{Outcome, built, command, copy_program, on_path, run, write};
 
 const INSIDE: &str = "SIMNODE_VM";
-/// The small image, with rdma-core's tools, perftest and the verbs probe.
+/// The path of the small image with rdma-core's tools, perftest and the verbs probe.
 pub const IMAGE: &str = "/opt/verbs-image";
 
-/// Runs the calling test in a VM of its own, whose files are those of a node without GPUs.
+/// Runs the calling test in a VM of its own, whose files are those of a host without GPUs.
 pub fn in_vm<Test: FnOnce() -> Result<()>>(test: Test) {
     if std::env::var_os(INSIDE).is_some() {
         return test().unwrap_or_else(|error| panic!("{error:#}"));

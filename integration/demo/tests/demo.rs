@@ -1,3 +1,5 @@
+//! The demo runs, with runc and with its embedded runtime.
+
 use gpushim_integration::isolate::on_host;
 use gpushim_integration::machines::Model;
 use gpushim_integration::shell::{on_path, run};
@@ -13,7 +15,7 @@ fn the_demo_reports_from_the_inside_with_runc_and_without() {
             "interface  enp94s0f1np1 10.200.37.1/16".into(),
         ];
         for embedded in [false, true] {
-            while let Some(runc) = on_path("runc").filter(|_| embedded) {
+            while embedded && let Some(runc) = on_path("runc") {
                 std::fs::remove_file(runc)?;
             }
             let output = run(env!("CARGO_BIN_EXE_demo"))?;

@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::c_int;
 
-use crate::{Gpu, HOST, can_open};
+use crate::host::{Gpu, HOST, can_open};
 
 const SUCCESS: c_int = 0;
 const NO_DEVICE: c_int = 100;

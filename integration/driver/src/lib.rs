@@ -1,89 +1,11 @@
 //! Stands in for `libnvidia-ml` and `libcuda`. A simulated host appends its description to each
 //! copy of this library, so that it travels into a container as the real driver does.
 //!
-//! As with the real one, a process sees only the GPUs whose nodes it can open, in PCI order.
+//! As with the real driver, a process sees only the GPUs whose device nodes it can open.
 
 // The functions have NVIDIA's names and NVIDIA's contracts.
 #![allow(non_snake_case, clippy::missing_safety_doc, unsafe_op_in_unsafe_fn)]
 
 mod cuda;
+mod host;
 mod nvml;
-
-use std::ffi::CStr;
-use std::sync::LazyLock;
-
-use nix::libc;
-use nix::unistd::{AccessFlags, access};
-use serde::Deserialize;
-
-#[derive(Deserialize)]
-struct Host {
-    version: String,
-    gpus: Vec<Gpu>,
-}
-
-#[derive(Default, Deserialize)]
-struct Gpu {
-    uuid: String,
-    pci: String,
-    model: String,
-    minor: u32,
-    /// For each link, the PCI address at its other end, or `switch`.
-    links: Vec<String>,
-    mig: Vec<MigDevice>,
-    /// It has fallen off the bus.
-    lost: bool,
-    /// Set where this is a MIG device's handle.
-    #[serde(skip)]
-    instance: Option<[u32; 2]>,
-    #[serde(skip)]
-    mig_handles: Vec<Gpu>,
-}
-
-#[derive(Deserialize)]
-struct MigDevice {
-    uuid: String,
-    instance: [u32; 2],
-    caps: [u32; 2],
-}
-
-impl Gpu {
-    fn open_mig_devices(&mut self) {
-        let readable =
-            |cap| access(&*format!("/dev/nvidia-caps/nvidia-cap{cap}"), AccessFlags::R_OK).is_ok();
-        // NVML makes a missing node when root calls it.
-        let is_host = std::path::Path::new("/proc/driver/nvidia/version").exists();
-        let missing =
-            |cap| !std::path::Path::new(&format!("/dev/nvidia-caps/nvidia-cap{cap}")).exists();
-        let open = self
-            .mig
-            .iter()
-            .filter(|mig| mig.caps.iter().all(|cap| readable(cap) || is_host && missing(cap)));
-        let handle = |mig: &MigDevice| Self {
-            uuid: mig.uuid.clone(),
-            model: format!("{} MIG 1g.10gb", self.model),
-            instance: Some(mig.instance),
-            ..Self::default()
-        };
-        self.mig_handles = open.map(handle).collect();
-    }
-}
-
-static HOST: LazyLock<Host> = LazyLock::new(|| {
-    // SAFETY: zeroes are a valid `Dl_info`, which dladdr fills with the path of this loaded library.
-    let path = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr((&raw const HOST).cast(), &mut info);
-        CStr::from_ptr(info.dli_fname).to_string_lossy().into_owned()
-    };
-    let library = std::fs::read(path).expect("the library can read itself");
-    let description = library.rsplit(|byte| *byte == 0).next().unwrap_or_default();
-    let mut host: Host = serde_json::from_slice(description).expect("a description is appended");
-    host.gpus.retain(|gpu| can_open(&format!("/dev/nvidia{}", gpu.minor)));
-    host.gpus.iter_mut().for_each(Gpu::open_mig_devices);
-    host
-});
-
-fn can_open(path: &str) -> bool {
-    access(path, AccessFlags::R_OK | AccessFlags::W_OK).is_ok()
-}

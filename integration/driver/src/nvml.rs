@@ -15,7 +15,7 @@ use nvml_wrapper_sys::bindings::{
     nvmlReturn_enum_NVML_SUCCESS as SUCCESS, nvmlReturn_t as Status,
 };
 
-use crate::{Gpu, HOST, can_open};
+use crate::host::{Gpu, HOST, can_open};
 
 type Handle = &'static Gpu;
 

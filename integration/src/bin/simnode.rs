@@ -1,3 +1,5 @@
+//! `simnode`, which runs a command on a simulated host.
+
 use std::ffi::OsString;
 use std::process::Command;
 
@@ -5,7 +7,7 @@ use clap::Parser;
 use gpushim_integration::isolate;
 use gpushim_integration::machines::Model;
 
-/// Runs a command on a simulated host that has gpushim installed. The node ends with the command.
+/// Runs a command on a simulated host that has gpushim installed. The host ends with the command.
 #[derive(Parser)]
 struct Args {
     model: Model,

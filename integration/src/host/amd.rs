@@ -1,21 +1,21 @@
-//! What the amdgpu module shows.
+//! Stands in for the sysfs entries and device nodes of the amdgpu module.
 
 use anyhow::Result;
 
+use super::dev::{RENDER_GROUP, group_device};
 use super::sysfs::{drm_device, pci_device};
-use super::{RENDER_GROUP, group_device};
 use crate::machines::{Machine, address};
 use crate::shell::{link, write};
 
-const NODES: &str = "/sys/class/kfd/kfd/topology/nodes";
+const KFD_TOPOLOGY: &str = "/sys/class/kfd/kfd/topology/nodes";
 
-/// KFD's `unique_id` for the card on `bus`.
+/// Returns KFD's `unique_id` for the card on `bus`.
 pub fn unique_id(bus: u64) -> u64 {
     0x0abc_0000_0000_0000 | bus << 40
 }
 
 pub fn build(machine: &Machine) -> Result<()> {
-    write(format!("{NODES}/0/properties"), "cpu_cores_count 64\nsimd_count 0\n")?;
+    write(format!("{KFD_TOPOLOGY}/0/properties"), "cpu_cores_count 64\nsimd_count 0\n")?;
     for (gpu, number) in machine.amd_gpus.iter().zip(0..) {
         let properties = [
             ("simd_count", 416),
@@ -27,7 +27,7 @@ pub fn build(machine: &Machine) -> Result<()> {
             ("unique_id", unique_id(gpu.bus)),
         ];
         let text = properties.map(|(name, value)| format!("{name} {value}\n")).concat();
-        write(format!("{NODES}/{}/properties", number + 1), text)?;
+        write(format!("{KFD_TOPOLOGY}/{}/properties", number + 1), text)?;
         let card = pci_device(&address(gpu.bus), &gpu.slot)?;
         link(&card, format!("/sys/bus/pci/drivers/amdgpu/{}", address(gpu.bus)))?;
         let partition = format!("/sys/devices/platform/amdgpu_xcp_{number}").into();

@@ -1,4 +1,4 @@
-//! A stand-in NVIDIA driver: its files, and what its kernel module shows.
+//! A stand-in NVIDIA driver: its files, and its module's entries in `/proc`, `/sys` and `/dev`.
 
 use std::env::consts::ARCH;
 use std::fs;
@@ -8,12 +8,12 @@ use anyhow::{Context, Result};
 use memchr::memmem;
 use serde_json::json;
 
-use super::char_device;
+use super::dev::char_device;
 use crate::machines::Machine;
 use crate::shell::{SCRATCH, bind, built, copy_program, link, write, write_program};
 
 pub const VERSION: &str = "570.124.06";
-/// From the range that Linux keeps for local use, so that no real driver is behind it.
+/// Linux keeps this major for local use, so no real driver is behind it.
 pub const UVM_MAJOR: u64 = 120;
 
 pub const CAPS_MAJOR: u64 = 122;
@@ -31,12 +31,12 @@ pub fn library_dir(root: &Path) -> PathBuf {
     root.join(format!("usr/lib/{ARCH}-linux-gnu"))
 }
 
-/// A library with no content but its soname.
+/// Returns a library with no content but its soname.
 pub fn empty_library(soname: &str) -> Result<Vec<u8>> {
     rename(include_bytes!(env!("EMPTY_LIBRARY")), env!("EMPTY_LIBRARY_SONAME"), soname)
 }
 
-/// `libnvidia-ml.so.1` or `libcuda.so.1`, describing `machine`.
+/// Returns a `libnvidia-ml.so.1` or `libcuda.so.1` that reports the GPUs of `machine`.
 pub fn working_library(soname: &str, machine: &Machine, version: &str) -> Result<Vec<u8>> {
     let mut library =
         rename(&fs::read(built("libstandin_driver.so")?)?, "libnvidia-ml.so.1", soname)?;
@@ -53,7 +53,8 @@ fn rename(library: &[u8], old: &str, new: &str) -> Result<Vec<u8>> {
     Ok(renamed)
 }
 
-/// Makes NVML and CUDA describe `machine`. Not by new files, which would themselves be noticed.
+/// Makes NVML and CUDA report `machine`. The libraries are rewritten in place, because gpushim
+/// would take new files for a new driver and discover again.
 pub fn describe(machine: &Machine) -> Result<()> {
     ["libnvidia-ml", "libcuda"].iter().try_for_each(|stem| {
         let path = library_dir(Path::new("/")).join(format!("{stem}.so.{VERSION}"));
@@ -91,7 +92,7 @@ fn install_vendor_files(version: &str, root: &Path) -> Result<()> {
     let icd = |library: &str| {
         json!({ "file_format_version": "1.0.0", "ICD": { "library_path": library, "api_version": "1.3.0" } }).to_string()
     };
-    // As Red Hat's packages do, this names its library by the host's path.
+    // As in Red Hat's packages, the Vulkan file names its library by an absolute path on the host.
     let vulkan = library_dir(Path::new("/")).join("libGLX_nvidia.so.0");
     for (path, text) in [
         ("etc/OpenCL/vendors/nvidia.icd", "libnvidia-opencl.so.1\n".into()),
@@ -119,7 +120,7 @@ pub fn list_majors(uvm_major: Option<u64>) -> Result<()> {
     if first { bind(file, "/proc/devices") } else { Ok(()) }
 }
 
-/// Shows `machine`'s MIG devices in `/proc`. As with the real driver, they get no nodes by that.
+/// Shows `machine`'s MIG devices in `/proc`. Like the real driver, it makes no device nodes.
 pub fn list_capabilities(machine: &Machine) -> Result<()> {
     let dir = Path::new("/proc/driver/nvidia/capabilities");
     let _ = fs::remove_dir_all(dir);

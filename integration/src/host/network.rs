@@ -1,4 +1,4 @@
-//! The node's cables: real veth pairs to a neighbour, in a namespace that goes with the node.
+//! The simulated host's cables: real veth pairs to a neighbouring network namespace.
 
 use anyhow::Result;
 
@@ -7,9 +7,9 @@ use crate::shell::{run, scratch_dir, write_program};
 
 /// The name of the namespace at the other end of every cable.
 pub const NEIGHBOUR: &str = "neighbour";
-/// Where containers' addresses come from. This node, at .37, has 10.200.37.0/24.
+/// The subnet of containers' addresses. This host's address ends in .37, so it has 10.200.37.0/24.
 pub const SUBNET: &str = "10.200.0.0/16";
-/// What a container on the neighbour would have.
+/// The address that a container on the neighbour would have.
 pub const NEIGHBOUR_ADDRESS: &str = "10.200.1.1";
 
 pub fn build(machine: &Machine) -> Result<()> {
@@ -22,8 +22,8 @@ pub fn build(machine: &Machine) -> Result<()> {
     Ok(())
 }
 
-/// Makes a second node with this one's hardware and configuration, a network namespace called `name`
-/// and a `/run/gpushim` of its own. Returns the name of a program that runs a command there.
+/// Makes a second host that shares this one's hardware and configuration. It has a network namespace
+/// called `name` and a separate `/run/gpushim`. Returns a program that runs a command there.
 pub fn add_twin(name: &str) -> Result<String> {
     run(&format!("ip netns add {name}"))?;
     std::fs::create_dir_all("/run/gpushim")?;

@@ -1,11 +1,11 @@
-//! `/sys`. An overlay cannot sit on sysfs, so it is a tmpfs with the real parts bound in.
+//! The simulated host's `/sys`: a tmpfs with the real parts bound in, as overlayfs refuses sysfs.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{RENDER_GROUP, VIDEO_GROUP, char_device, group_device};
-use crate::isolate::Cgroup;
+use super::dev::{RENDER_GROUP, VIDEO_GROUP, char_device, group_device};
+use crate::cgroups::Cgroup;
 use crate::machines::{Machine, Nic, Slot};
 use crate::shell::{SCRATCH, bind, link, mount, write};
 
@@ -22,7 +22,7 @@ pub fn build(cgroups: &[Cgroup]) -> Result<()> {
         bind(real.join(part), Path::new("/sys").join(part))?;
     }
     bind(&staged, "/sys/fs/cgroup")?;
-    // Runtimes find the hierarchies in the mount table, and take the first of each.
+    // Runtimes use the first mount of each hierarchy in the mount table, so the staged ones must go.
     Ok(nix::mount::umount2(&staged, nix::mount::MntFlags::MNT_DETACH)?)
 }
 
@@ -33,7 +33,7 @@ pub fn add_devices(machine: &Machine) -> Result<()> {
     machine.nics.iter().try_for_each(rdma_device)
 }
 
-/// Gives the device at `dir` its two nodes in `/dev/dri`.
+/// Gives the device at `dir` its two device nodes in `/dev/dri`.
 pub(super) fn drm_device(dir: &Path, number: u64) -> Result<()> {
     let render = 128 + number;
     for (name, minor, group) in [

@@ -1,3 +1,5 @@
+//! AMD GPUs: discovery, device nodes, groups and XGMI peers.
+
 use gpushim_integration::host::{RENDER_GROUP, VIDEO_GROUP, amd};
 
 use crate::support::*;

@@ -1,4 +1,4 @@
-//! What happens to `config.json`.
+//! An edit of `config.json` loses nothing, can be repeated and can be undone.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -23,7 +23,7 @@ fn add_unknown_fields(value: &mut Value) {
     }
 }
 
-/// The values of `before` that `after` lacks.
+/// Returns the values of `before` that `after` lacks.
 fn lost(before: &Value, after: &Value) -> Vec<Value> {
     match (before, after) {
         (Value::Object(fields), _) => {

@@ -1,3 +1,5 @@
+//! CDI spec files, and the edits that they make to a container.
+
 use crate::support::*;
 
 #[test]

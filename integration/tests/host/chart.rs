@@ -1,9 +1,11 @@
+//! The Helm chart, on a real one-node cluster.
+
 use gpushim_integration::containerd::{self, CONFIG};
 use gpushim_integration::kubernetes::{self, NODE, Pod, container, kubectl, with_cluster};
 
 use crate::support::*;
 
-/// What packaging/Containerfile makes, from this machine's own files.
+/// Makes the equivalent of packaging/Containerfile's image from the real machine's files.
 fn agent_image() -> Result<std::path::PathBuf> {
     let image = image::small()?;
     for name in ["curl", "jq", "nsenter", "dash"] {
@@ -37,7 +39,8 @@ fn the_chart_sets_a_tainted_node_up_and_leaves_it_as_it_was() {
         let mut engine = kubernetes::start(&image::small()?)?;
         containerd::import(&agent_image()?, "gpushim:0.1.0")?;
 
-        // The node has no systemd, so this thread restarts containerd when it is asked to.
+        // The host has no systemd, so a script stands in for systemctl and this thread restarts
+        // containerd for it.
         write_program(
             "/usr/local/sbin/systemctl",
             "#!/bin/sh\necho \"$*\" >>/run/restarts; touch /run/restart\nwhile [ -e /run/restart ]; do sleep 0.1; done",

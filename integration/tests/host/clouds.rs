@@ -1,5 +1,5 @@
-//! Device choice on real machines' shapes. The clouds' addresses are those in the topology files of
-//! Azure/azhpc-images (MIT) and aws/aws-ofi-nccl (Apache-2.0).
+//! The choice of RDMA devices on the layouts of cloud machines. The PCI addresses come from the
+//! topology files of Azure/azhpc-images (MIT) and aws/aws-ofi-nccl (Apache-2.0).
 
 use gpushim_integration::host::network::cable;
 use gpushim_integration::host::sysfs;
@@ -28,7 +28,7 @@ fn flat_nic(name: String, uverbs: u64, pci: &str, link_layer: &'static str) -> N
     }
 }
 
-/// A machine on which every device has a bus of its own, with the file that says otherwise.
+/// Builds a host where each device has a separate PCI bus, and a topology file with `switches`.
 fn build(switches: &[Switch], link_layer: &'static str, file: &str) -> Result<()> {
     let mut machine = Machine::default();
     let template = Pairs4.machine().gpus.remove(0);
@@ -75,7 +75,7 @@ fn describe(switches: &[Switch], file: &str) -> Result<()> {
     )
 }
 
-/// The device that a one-GPU container is given, for each of 8 GPUs.
+/// Returns the RDMA device that a one-GPU container is given, for each of 8 GPUs.
 fn choices() -> Result<Vec<Value>> {
     (0..8)
         .map(|gpu| Ok(json_of(&format!("explain --gpus {gpu} --rdma nearest"))?["rdma"][0].take()))
@@ -109,7 +109,7 @@ fn azures_flat_bus_is_paired_by_its_file_which_the_container_gets_too() {
         let output = asking("gpus=0 rdma=nearest")?.script("cat $NCCL_TOPO_FILE")?.run()?;
         assert_eq!(output, fs::read_to_string("/opt/microsoft/ndv4-topo.xml")?);
 
-        // A file that is named is believed, even against the order of the addresses.
+        // A configured topology file is used even where it contradicts the order of the addresses.
         let crossed = [(0, azure(&[1]), azure(&[0x108])), (1, azure(&[0xe]), azure(&[0x101]))];
         describe(&crossed, "/etc/own.xml")?;
         configure("[rdma]\ntopology = '/etc/own.xml'")?;
@@ -141,19 +141,19 @@ fn efa_needs_no_interface_and_two_gpus_share_a_device() {
 fn storage_devices_and_virtual_functions_beside_a_gpu_are_passed_over() {
     on_host(Nvswitch8, || {
         let before = choices()?;
-        let own = Nvswitch8.machine().nics.remove(0);
+        let nearest = Nvswitch8.machine().nics.remove(0);
         sysfs::rdma_device(&Nic {
             name: "storage".into(),
             uverbs: 20,
             pci: "0000:12:1f.0".into(),
             rate: 100,
-            ..own.clone()
+            ..nearest.clone()
         })?;
         sysfs::rdma_device(&Nic {
             name: "function".into(),
             uverbs: 21,
             pci: "0000:15:00.2".into(),
-            ..own
+            ..nearest
         })?;
         link("../0000:15:00.0", "/sys/class/infiniband/function/device/physfn")?;
         assert_eq!(choices()?, before);
@@ -182,7 +182,7 @@ fn a_bond_is_the_interface_and_a_mixed_card_counts_as_infiniband() {
 }
 
 #[test]
-fn mellanoxs_variable_gives_nodes_and_nothing_more() {
+fn mellanoxs_variable_gives_device_nodes_and_nothing_more() {
     on_host(Nvswitch8, || {
         let with = |value: &str| {
             let bundle = asking("")?;

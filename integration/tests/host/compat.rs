@@ -1,10 +1,10 @@
-//! CUDA's forward-compatibility libraries.
+//! When an image's CUDA forward-compatibility libraries are used instead of the host's driver.
 
 use crate::support::*;
 
 const DIR: &str = "usr/local/cuda-12/compat";
 
-/// An image whose own loader cache lists its compat library first.
+/// Returns a bundle whose image lists a compat library first in its loader cache.
 fn with_compat(version: &str, supported: Option<&str>) -> Result<Bundle> {
     let bundle = asking("gpus=0")?;
     let (root, name) = (bundle.root(), format!("libcuda.so.{version}"));

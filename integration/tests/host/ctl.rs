@@ -1,3 +1,5 @@
+//! `gpushimctl list`, `discover` and `explain`.
+
 use crate::support::*;
 
 #[test]

@@ -1,3 +1,5 @@
+//! Finding the GPUs and the driver, and noticing when they change.
+
 use crate::support::*;
 
 const CTL: &str = "/usr/local/bin/gpushimctl";
@@ -30,7 +32,7 @@ fn creates_that_start_together_discover_once_and_a_new_driver_is_noticed() {
         driver::load_module(&Nvswitch8.machine(), "580.65.06", 0x7b)?;
         assert_refused(&asking("gpus=0")?, "does not match the kernel's driver")?;
         driver::install_files(&Nvswitch8.machine(), "580.65.06", Path::new("/"))?;
-        // A reload leaves the old node behind.
+        // A reload of the module leaves the old device node behind.
         host::char_device("/dev/nvidia-uvm", driver::UVM_MAJOR, 0)?;
         fs::remove_file("/run/discoveries")?;
         for output in at_once(50, start) {
@@ -74,7 +76,7 @@ fn the_driver_may_be_anywhere_and_in_no_loader_cache() {
         driver::install_files(&machine, driver::VERSION, root)?;
         driver::load_module(&machine, driver::VERSION, driver::UVM_MAJOR)?;
         fs::rename(driver::library_dir(root), root.join("lib64"))?;
-        // Absolute, as a link in a driver container's root is.
+        // The link is absolute, like those in a driver container's root.
         link(format!("/lib64/libcuda.so.{}", driver::VERSION), root.join("lib64/libcuda.so.1"))?;
         assert_refused(&asking("gpus=1")?, "set driver_root")?;
         fs::create_dir(root.join("dev"))?;

@@ -1,3 +1,5 @@
+//! Containers under a real Docker daemon.
+
 use gpushim_integration::docker::{self, IMAGE, docker};
 use gpushim_integration::host::network::NEIGHBOUR_ADDRESS;
 

@@ -1,10 +1,12 @@
+//! `gpushimctl doctor` names each fault of a host.
+
 use std::os::unix::net::UnixListener;
 
 use gpushim_integration::docker;
 
 use crate::support::*;
 
-/// What is not ok, and whether the command failed.
+/// Returns the findings that are not ok, and whether the command failed.
 fn troubles(words: &str) -> Result<(Vec<String>, bool)> {
     let output = command(&format!("{words} --json")).output()?;
     let findings: Vec<Value> = serde_json::from_slice(&output.stdout)?;
@@ -39,7 +41,7 @@ fn each_way_of_breaking_the_host_is_named_and_no_other() {
         let image = image::small()?;
         write(image.join("etc/libibverbs.d/mlx5.driver"), "driver mlx5\n")?;
         let doctor = format!("gpushimctl doctor --image {}", image.display());
-        // This machine's own limit may be a warning already.
+        // The real machine's memlock limit may give a warning already.
         let (usual, failed) = troubles(&doctor)?;
         assert!(!failed && usual.iter().all(|trouble| trouble == "warning memlock"), "{usual:?}");
         let assert_only = |words: &str, expected: &str| {

@@ -1,9 +1,11 @@
+//! The driver's files in a container, and the hook that puts them there.
+
 use std::process::Stdio;
 
 use crate::support::*;
 
 #[test]
-fn this_machines_own_distribution_loads_the_driver_and_keeps_its_libraries() {
+fn the_real_machines_distribution_loads_the_driver_and_keeps_its_libraries() {
     on_host(Pairs4, || {
         // An overlay does not see the mounts in its lower layer, so this root has no driver.
         let bundle = Bundle::new(Path::new("/"))?;
@@ -79,7 +81,7 @@ fn a_bundle_that_brings_a_driver_gets_no_second_one() {
     });
 }
 
-/// Asks each real loader to start, and so to look for its vendors' libraries.
+/// This C program starts each real loader, which then looks for its vendors' libraries.
 const START_LOADERS: &str = r#"
     #include <dlfcn.h>
     #define CALL(library, name) ((long (*)()) dlsym(dlopen(library, RTLD_NOW), name))
@@ -125,10 +127,10 @@ fn the_real_egl_vulkan_and_opencl_loaders_find_the_driver() {
 }
 
 #[test]
-fn the_container_is_told_not_to_make_nodes() {
+fn the_container_is_told_not_to_make_device_nodes() {
     on_host(Pairs4, || {
         let bundle = asking("gpus=0")?;
-        // Only the node's own /proc has the simulated driver in it.
+        // Only the host's /proc has the simulated driver in it.
         bundle.edit(|config| {
             config["mounts"][0] =
                 json!({ "source": "/proc", "destination": "/proc", "options": ["rbind"] })

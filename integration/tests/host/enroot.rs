@@ -12,7 +12,7 @@ fn installed() -> Result<Vec<Enroot>> {
     Enroot::each(&image::small()?)
 }
 
-/// Words that run a command in a new device cgroup, which denies every GPU and RDMA device but these.
+/// Returns a wrapper that runs a command in a device cgroup with only this GPU and its RDMA device.
 fn confined_to(gpu: usize) -> Result<String> {
     let machine = Nvswitch8.machine();
     let bundle = asking("")?;

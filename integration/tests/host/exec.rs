@@ -1,3 +1,5 @@
+//! A process started by `exec` gets the settings of its container.
+
 use crate::support::*;
 
 fn exec(runtime: &str, bundle: &Bundle, env: &[&str]) -> Result<std::process::Command> {
@@ -47,7 +49,7 @@ fn an_execs_own_choice_counts_within_the_own_gpus() {
 }
 
 #[test]
-fn a_record_belongs_to_one_root_and_one_live_container() {
+fn container_state_belongs_to_one_root_and_one_live_container() {
     on_host(Pairs4, || {
         let first = asking("gpus=1 peers=all")?;
         first.script("sleep 600")?.start("gpushim")?;
@@ -63,7 +65,7 @@ fn a_record_belongs_to_one_root_and_one_live_container() {
 }
 
 #[test]
-fn the_record_of_a_create_that_failed_does_not_stay() {
+fn the_state_of_a_create_that_failed_does_not_stay() {
     on_host(Pairs4, || {
         let (reused, removed) = (asking("gpus=0 peers=all")?, asking("gpus=0")?);
         edit_only(&reused)?;

@@ -12,7 +12,7 @@ fn fresh(image: &Path) -> Result<Bundle> {
     Ok(bundle)
 }
 
-/// The paths, but not the sizes, of what is below `dir`.
+/// Returns the paths below `dir`.
 fn paths(dir: impl AsRef<Path>) -> Result<Vec<String>> {
     Ok(tree(dir.as_ref())?
         .iter()
@@ -157,7 +157,7 @@ fn a_discovery_that_hangs_is_given_up() {
 }
 
 #[test]
-fn an_upgrade_or_a_corrupt_record_leaves_a_container_stoppable() {
+fn an_upgrade_or_corrupt_state_leaves_a_container_stoppable() {
     on_host(Pairs4, || {
         host::remove_product()?;
         configure("")?;

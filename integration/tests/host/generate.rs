@@ -1,3 +1,5 @@
+//! The CDI specs that `gpushimctl generate` writes.
+
 use gpushim_integration::docker::IMAGE;
 use gpushim_integration::podman::{self, podman};
 

@@ -1,3 +1,5 @@
+//! Which NVIDIA GPUs a container gets, and which of them CUDA sees.
+
 use crate::support::*;
 
 #[test]
@@ -103,9 +105,9 @@ fn a_privileged_container_computes_only_on_what_it_asked_for() {
 #[test]
 fn a_job_gets_its_allocation_and_no_more() {
     on_host(Pairs4, || {
-        let job = |requests: &str, held: &str| {
+        let job = |requests: &str, allocated: &str| {
             let bundle = asking(requests)?;
-            bundle.env("SLURM_JOB_ID=7")?.env(&format!("CUDA_VISIBLE_DEVICES={held}"))?;
+            bundle.env("SLURM_JOB_ID=7")?.env(&format!("CUDA_VISIBLE_DEVICES={allocated}"))?;
             anyhow::Ok(bundle)
         };
         assert_eq!(job("", "3,2")?.probe()?.cuda, uuids(Pairs4, &[3, 2]));
@@ -116,7 +118,7 @@ fn a_job_gets_its_allocation_and_no_more() {
 }
 
 #[test]
-fn systemd_can_find_the_nodes_that_we_add() {
+fn systemd_can_find_the_device_nodes_that_we_add() {
     on_host(Pairs4, || {
         asking("gpus=0")?
             .command(&format!("{} --systemd-cgroup create", shim_for("true")?))

@@ -1,4 +1,4 @@
-//! `topo`, `labels`, `inspect`, and that `explain` tells the truth.
+//! `topo`, `labels`, `inspect` and `explain` agree with the host and with running containers.
 
 use gpushim_integration::docker::{self, IMAGE, docker};
 
@@ -115,9 +115,9 @@ fn inspect_says_what_keeps_nvlink_from_joining_two_containers() {
             "{text}"
         );
 
-        let mended = "--annotation gpushim/peers=nvlink --uts host --ipc host --network host";
-        start("rank-c", &format!("{shim}=0 {mended}"))?;
-        start("rank-d", &format!("{shim}=1 {mended}"))?;
+        let repaired = "--annotation gpushim/peers=nvlink --uts host --ipc host --network host";
+        start("rank-c", &format!("{shim}=0 {repaired}"))?;
+        start("rank-d", &format!("{shim}=1 {repaired}"))?;
         assert_eq!(holding("rank-c rank-d")?, json!([true, true, true, true]));
         start("rank-e", &format!("{shim}=2"))?;
         let linked = |other| {
@@ -126,7 +126,7 @@ fn inspect_says_what_keeps_nvlink_from_joining_two_containers() {
         };
         assert!(linked("rank-d")? && !linked("rank-e")?);
 
-        // Not ours, and with a node that its cgroup denies.
+        // Plain runc starts this container, and its cgroup denies one of its two device nodes.
         let id = start("plain", "--device /dev/nvidia3 --volume /dev/nvidia2:/dev/nvidia2")?;
         let seen = json_of(&format!("inspect {}", id.trim()))?["containers"][0].take();
         assert_eq!(

@@ -5,7 +5,7 @@ use gpushim_integration::podman::{self, podman};
 
 use crate::support::*;
 
-/// The manual's `run` and `exec`, through `engine`.
+/// Checks the manual's `run` and `exec` commands through `engine`.
 fn assert_runs_and_execs(
     engine: &dyn Fn(&str) -> std::process::Command,
     options: &str,
@@ -21,7 +21,7 @@ fn assert_runs_and_execs(
     engine("kill job").succeed().map(drop)
 }
 
-/// Every file that an installer could touch, with its content.
+/// Lists every file that an installer could touch, with its content.
 fn snapshot() -> Result<String> {
     let dirs = "/etc/docker /etc/containers /etc/containerd /etc/crio /etc/enroot /etc/slurm /usr/local/bin /var/lib/gpushim /var/lib/rancher";
     command("sh -c").arg(format!("find {dirs} -printf '%p %m %l\\n' -type f -size -99 -exec cat {{}} ';' 2>/dev/null; true")).succeed()
@@ -53,7 +53,7 @@ fn rootless_docker_and_podman_do_too() {
     on_host(Pairs4, || {
         let (image, user) = (image::small()?, User::add()?);
         podman::install(&image, Some(&user))?;
-        // Root's own state must not get in a user's way.
+        // The state that root's container leaves must not get in a user's way.
         asking("gpus=0")?.run()?;
         for engine in ["docker", "podman"] {
             user.command(&format!("gpushimctl install {engine}")).succeed()?;

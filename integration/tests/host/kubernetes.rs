@@ -1,7 +1,7 @@
 //! Pods under a real kubelet, API server and containerd.
 
 use gpushim_integration::containerd::{self, IMAGE, ctr};
-use gpushim_integration::kubernetes::{self, Pod, RECORD, apply, container, kubectl};
+use gpushim_integration::kubernetes::{self, CHECKPOINT, Pod, apply, container, kubectl};
 
 use crate::support::*;
 
@@ -30,7 +30,8 @@ fn granted(pod: Pod) -> Pod {
     pod.with(|pod| pod["metadata"]["namespace"] = "training-a".into())
 }
 
-/// Two one-GPU containers each open both GPUs and no third, and the others get nothing.
+/// Checks that a pod's two one-GPU containers can each open both GPUs and no third, and that its
+/// other containers get nothing.
 fn assert_peers_across_a_pod() -> Result<Pod> {
     let mut init = container("init", 0);
     init["command"] = json!(["probe"]);
@@ -57,7 +58,7 @@ fn assert_peers_across_a_pod() -> Result<Pod> {
 fn a_pod_gets_its_allocation_and_nothing_beyond() {
     on_host(Pairs4, || {
         start_cluster("--default")?;
-        // As the plugin's README has it: no RuntimeClass, no privilege, and "all" from its image.
+        // As in its README, the plugin has no RuntimeClass or privilege, and asks for "all".
         let mut plugin = with_env(container("plugin", 0), "all");
         plugin["command"] = json!(["device-plugin"]);
         plugin["securityContext"] = json!({ "capabilities": { "drop": ["ALL"] } });
@@ -76,7 +77,7 @@ fn a_pod_gets_its_allocation_and_nothing_beyond() {
         let report = one.report("main")?;
         let uuid = report.var("NVIDIA_VISIBLE_DEVICES").context("no variable")?;
         assert_eq!((&report.cuda, report.gpu_minors().len()), (&Some(vec![uuid.to_owned()]), 1));
-        assert_has(&fs::read_to_string(RECORD)?, uuid);
+        assert_has(&fs::read_to_string(CHECKPOINT)?, uuid);
         assert_eq!(all.report("main")?.open, [""; 0]);
 
         let plain = |name| Pod::new(name, &[container("main", 0)]);

@@ -1,4 +1,4 @@
-//! Tests of the built programs. Each runs as root on a simulated host of its own.
+//! Black-box tests of the built programs. Each runs as root on a simulated host of its own.
 
 mod amd;
 mod bundles;

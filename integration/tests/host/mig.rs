@@ -1,6 +1,8 @@
+//! MIG devices: their names, their device nodes and changes to them.
+
 use crate::support::*;
 
-/// What `Report::cuda` holds for these MIG devices of GPU 1.
+/// Returns what `Report::cuda` holds for these MIG devices of GPU 1.
 fn mig_uuids(indices: &[usize]) -> Option<Vec<String>> {
     let devices = &Mig4.machine().gpus[1].mig;
     Some(indices.iter().map(|index| devices[*index].uuid.replace("MIG", "GPU")).collect())

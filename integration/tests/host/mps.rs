@@ -1,3 +1,5 @@
+//! Containers that are clients of the host's MPS daemon.
+
 use std::os::unix::net::UnixListener;
 
 use crate::support::*;

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-/// A container that can start the bundle `inner` through gpushim, after the words of `prefix`.
+/// Returns a container that starts `inner` through gpushim, with `prefix` before the command.
 fn around(inner: &Bundle, requests: &str, prefix: &str) -> Result<Bundle> {
     let image = image::small()?;
     for name in ["gpushim", "gpushimctl", "runc"] {
@@ -16,19 +16,19 @@ fn around(inner: &Bundle, requests: &str, prefix: &str) -> Result<Bundle> {
     ))?;
     share_the_hosts_view(&bundle)?;
     add_bind(&bundle, SCRATCH, SCRATCH)?;
-    let own = fs::read_to_string("/proc/self/status")?;
-    let held = own
+    let status = fs::read_to_string("/proc/self/status")?;
+    let capabilities = status
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("CapBnd:")?.trim(), 16).ok())
         .context("no capabilities")?;
-    assert!(held >> 21 & 1 == 1, "nesting needs CAP_SYS_ADMIN");
+    assert!(capabilities >> 21 & 1 == 1, "nesting needs CAP_SYS_ADMIN");
     for set in ["bounding", "effective", "permitted"] {
         bundle.push(&format!("/process/capabilities/{set}"), "CAP_SYS_ADMIN")?;
     }
     Ok(bundle)
 }
 
-/// The simulated driver shows only in the node's own `/proc` and `/sys`.
+/// Gives the container the host's `/proc` and `/sys`, as only those show the simulated driver.
 fn share_the_hosts_view(bundle: &Bundle) -> Result<()> {
     bundle.share_namespace("pid", None)?.share_namespace("network", None)?.edit(|config| {
         let is_kept = |mount: &&Value| {
@@ -47,13 +47,14 @@ fn share_the_hosts_view(bundle: &Bundle) -> Result<()> {
 #[test]
 fn an_index_means_the_same_at_every_depth() {
     on_host(Nvswitch8, || {
-        let three_deep = |held: &str, requests: [&str; 3], scheduler: &str| {
+        let three_deep = |allocated: &str, requests: [&str; 3], scheduler: &str| {
             let innermost = asking(requests[2])?;
             share_the_hosts_view(innermost.env("NVIDIA_VISIBLE_DEVICES=all")?)?;
             let outermost = around(&around(&innermost, requests[1], scheduler)?, requests[0], "")?;
-            // One processor, as a scheduler's binding to one socket leaves.
-            let job =
-                format!("taskset -c 0 env SLURM_JOB_ID=1 CUDA_VISIBLE_DEVICES={held} gpushim run");
+            // The job gets one processor, as when a scheduler binds it to one socket.
+            let job = format!(
+                "taskset -c 0 env SLURM_JOB_ID=1 CUDA_VISIBLE_DEVICES={allocated} gpushim run"
+            );
             let output = outermost.command(&job).succeed()?;
             anyhow::Ok((
                 output.lines().take(2).collect::<Vec<_>>().join(" "),
@@ -69,11 +70,11 @@ fn an_index_means_the_same_at_every_depth() {
             three_deep("2,3,4,5", ["gpus=1-3", "gpus=1,2", "gpus=1"], "")?,
             ("3 2".into(), uuids(Nvswitch8, &[5]))
         );
-        let flux = |held| {
+        let flux = |allocated| {
             three_deep(
                 "2,3",
                 ["", "gpus=all", ""],
-                &format!("FLUX_JOB_ID=f1 CUDA_VISIBLE_DEVICES={held}"),
+                &format!("FLUX_JOB_ID=f1 CUDA_VISIBLE_DEVICES={allocated}"),
             )
         };
         assert_eq!((flux("1")?.1, flux("-1")?.1), (uuids(Nvswitch8, &[3]), None));

@@ -1,3 +1,5 @@
+//! Host interfaces in a container, and their addresses.
+
 use gpushim_integration::host::network::{NEIGHBOUR_ADDRESS, cable};
 
 use crate::support::*;
@@ -26,8 +28,8 @@ fn a_child_has_the_parents_name_and_mtu_and_leaves_nothing() {
 fn in_the_hosts_namespace_nothing_is_attached_or_listed() {
     on_host(Pairs4, || {
         write(host::CONFIG, "")?;
-        let own = format!("/proc/{}/ns/net", std::process::id());
-        for path in [None, Some(&*own)] {
+        let host_namespace = format!("/proc/{}/ns/net", std::process::id());
+        for path in [None, Some(&*host_namespace)] {
             let bundle = asking(&format!("rdma=nearest net={FAST_INTERFACE}"))?;
             bundle
                 .share_namespace("network", path)?
@@ -67,7 +69,7 @@ fn a_shared_namespace_is_attached_once_and_reclaimed_when_it_dies() {
 #[test]
 fn containers_that_start_together_get_distinct_addresses_until_the_pool_is_full() {
     on_host(Pairs4, || {
-        // Slices of 8 addresses, 6 of them usable.
+        // Each host's slice has 8 addresses, of which 6 are usable.
         write(host::CONFIG, offer(FAST_INTERFACE, "10.200.0.0/21"))?;
         let image = image::small()?;
         let start = || {

@@ -1,7 +1,7 @@
-//! The pod rules, on bundles and records as the engines and the kubelet write them.
+//! The pod rules, on bundles and checkpoints as the engines and the kubelet write them.
 
 use base64::Engine;
-use gpushim_integration::kubernetes::RECORD;
+use gpushim_integration::kubernetes::CHECKPOINT;
 
 use crate::support::*;
 
@@ -23,29 +23,33 @@ fn pod(name: &str, requests: &str) -> Result<Bundle> {
     in_pod(CONTAINERD, "web", name, requests)
 }
 
-/// A protobuf field that holds `bytes`, which must be short.
+/// Encodes a protobuf field that holds `bytes`, which must be short.
 fn field(number: u8, bytes: &[u8]) -> Vec<u8> {
     [&[number << 3 | 2, bytes.len() as u8], bytes].concat()
 }
 
-/// Each entry is a container of the pod, a resource, a device and the plugin's reply.
-fn record(entries: &[(&str, &str, &str, &[u8])]) -> Result<()> {
+/// Writes the kubelet's checkpoint. Each entry is a container of the pod, a resource, a device and
+/// the plugin's reply.
+fn write_checkpoint(entries: &[(&str, &str, &str, &[u8])]) -> Result<()> {
     let entry = |uid, (container, resource, id, reply): &(&str, &str, &str, &[u8])| {
         let reply = base64::prelude::BASE64_STANDARD.encode(reply);
         json!({ "PodUID": uid, "ContainerName": container, "ResourceName": resource, "DeviceIDs": { "-1": [id] }, "AllocResp": reply })
     };
     let others = ("main", "nvidia.com/gpu", &*Pairs4.machine().gpus[3].uuid, &[][..]);
-    let entries: Vec<_> =
-        entries.iter().map(|own| entry("uid-1", own)).chain([entry("uid-2", &others)]).collect();
-    write(RECORD, json!({ "Data": { "PodDeviceEntries": entries }, "Checksum": 1 }).to_string())
+    let entries: Vec<_> = entries
+        .iter()
+        .map(|fields| entry("uid-1", fields))
+        .chain([entry("uid-2", &others)])
+        .collect();
+    write(CHECKPOINT, json!({ "Data": { "PodDeviceEntries": entries }, "Checksum": 1 }).to_string())
 }
 
 #[test]
-fn the_record_bounds_a_container_under_either_engine() {
+fn the_checkpoint_bounds_a_container_under_either_engine() {
     on_host(Mig4, || {
         let gpus = Mig4.machine().gpus;
         let (shared, mig) = (format!("{}::5", gpus[2].uuid), &gpus[1].mig[1].uuid);
-        record(&[
+        write_checkpoint(&[
             ("main", "nvidia.com/gpu.shared", &shared, &[]),
             ("small", "nvidia.com/mig-1g.10gb", mig, &[]),
         ])?;
@@ -98,16 +102,16 @@ fn the_record_bounds_a_container_under_either_engine() {
 }
 
 #[test]
-fn a_record_that_is_missing_or_unreadable_gives_nothing_away() {
+fn a_checkpoint_that_is_missing_or_unreadable_gives_nothing_away() {
     on_host(Pairs4, || {
         assert_eq!(pod("main", "gpus=all peers=all")?.probe()?.open, [""; 0]);
         assert_refused(&pod("main", "gpus=0")?, "holds none")?;
         for text in ["", "{\"Data\":{\"PodDevice", "{\"Data\":{\"Entries\":[]}}", "[]"] {
-            write(RECORD, text)?;
+            write(CHECKPOINT, text)?;
             assert_refused(&pod("main", "gpus=all")?, "cannot tell what the kubelet allocated")?;
             assert_eq!(pod("main", "")?.probe()?.open, [""; 0]);
         }
-        record(&[])?;
+        write_checkpoint(&[])?;
         write(driver::library_dir(Path::new("/")).join("libnvidia-ml.so.1"), "broken")?;
         assert_eq!(pod("main", "")?.env("NVIDIA_VISIBLE_DEVICES=all")?.probe()?.open, [""; 0]);
         Ok(())
@@ -119,7 +123,7 @@ fn what_the_plugin_did_not_reply_needs_a_grant() {
     on_host(Pairs4, || {
         let mofed = field(1, &[field(1, b"NVIDIA_MOFED"), field(2, b"enabled")].concat());
         let gpus = Pairs4.machine().gpus;
-        record(&[
+        write_checkpoint(&[
             ("main", "nvidia.com/gpu", &gpus[0].uuid, &[]),
             ("replied", "nvidia.com/gpu", &gpus[1].uuid, &mofed),
         ])?;
@@ -171,7 +175,7 @@ fn what_the_plugin_did_not_reply_needs_a_grant() {
 fn an_annotation_can_name_one_container() {
     on_host(Pairs4, || {
         let gpus = Pairs4.machine().gpus;
-        record(&[
+        write_checkpoint(&[
             ("a", "nvidia.com/gpu", &gpus[0].uuid, &[]),
             ("b", "nvidia.com/gpu", &gpus[2].uuid, &[]),
         ])?;
@@ -191,12 +195,12 @@ fn an_annotation_can_name_one_container() {
 }
 
 #[test]
-fn amds_plugin_passes_nodes_and_the_pod_shares_them_as_peers() {
+fn amds_plugin_passes_device_nodes_and_the_pod_shares_them_as_peers() {
     on_host(Amd4, || {
         let nodes = |render: &str| {
             [field(3, &field(1, b"/dev/kfd")), field(3, &field(1, render.as_bytes()))].concat()
         };
-        record(&[
+        write_checkpoint(&[
             ("a", "amd.com/gpu", "0000:83:00.0", &nodes("/dev/dri/renderD132")),
             ("b", "amd.com/gpu", "amdgpu_xcp_3", &nodes("/dev/dri/renderD131")),
         ])?;
@@ -214,7 +218,7 @@ fn amds_plugin_passes_nodes_and_the_pod_shares_them_as_peers() {
 fn nothing_else_in_a_bundle_moves_a_container_off_its_allocation() {
     on_host(Pairs4, || {
         let uuid = &Pairs4.machine().gpus[1].uuid;
-        record(&[
+        write_checkpoint(&[
             ("main", "nvidia.com/gpu", uuid, &[]),
             ("stale", "nvidia.com/gpu", "GPU-gone", &[]),
         ])?;
@@ -262,9 +266,9 @@ fn a_variable_passes_for_the_plugins_only_if_it_matches_to_its_end() {
     on_host(Pairs4, || {
         let (name, value) = ("MELLANOX_VISIBLE_DEVICES", format!("{}1", ",".repeat(99)));
         let entry = [field(1, name.as_bytes()), field(2, value.as_bytes())].concat();
-        // Its length takes two bytes.
+        // The entry's length takes two bytes.
         let reply = [&[1 << 3 | 2, entry.len() as u8, 1][..], &entry].concat();
-        record(&[("main", "site/nic", "nic", &reply)])?;
+        write_checkpoint(&[("main", "site/nic", "nic", &reply)])?;
         let report = pod("main", "")?.env(&format!("{name}={value}"))?.probe()?;
         assert!(report.open.contains(&"/dev/infiniband/uverbs0".into()));
         let longer = format!("{name}={value},0");

@@ -1,4 +1,4 @@
-//! Traffic between containers on two nodes.
+//! Traffic between containers on two hosts.
 
 use gpushim_integration::host::network::add_twin;
 
@@ -58,7 +58,7 @@ fn two_routed_rails_each_carry_their_own_traffic() {
         const RAILS: [&str; 2] = [FAST_INTERFACE, "enp134s0np0"];
         let on_twin = add_twin("twin")?;
         let on_router = "ip netns exec neighbour";
-        // It drops what arrives by another rail than its source's.
+        // The router drops a packet that arrives on a rail other than that of its source address.
         command(&format!("{on_router} sh -c"))
             .arg("cd /proc/sys/net/ipv4; echo 1 >ip_forward; echo 1 >conf/all/rp_filter")
             .succeed()?;
@@ -94,14 +94,14 @@ fn two_routed_rails_each_carry_their_own_traffic() {
         let in_client = |script: String| {
             command(&format!("gpushim exec {} sh -c", client.id)).arg(script).succeed()
         };
-        let own: Report = in_client("probe".into())?.parse()?;
+        let source: Report = in_client("probe".into())?.parse()?;
         for (rail, other) in [(RAILS[0], RAILS[1]), (RAILS[1], RAILS[0])] {
             let answer = in_client(format!("sleep 1 | nc -w 5 {} 7000", host_part(&server, rail)))?;
-            assert_has(&answer, &format!("{}:", host_part(&own, rail)));
-            // Across rails, only the source's own table has the way that the router accepts.
+            assert_has(&answer, &format!("{}:", host_part(&source, rail)));
+            // Across rails, the router accepts only the route in the source address's table.
             in_client(format!(
                 "ping -c 1 -W 5 -I {} {}",
-                host_part(&own, rail),
+                host_part(&source, rail),
                 host_part(&server, other)
             ))?;
         }
@@ -132,9 +132,9 @@ fn an_ipam_plugins_routes_leave_the_containers_default_alone() {
     });
 }
 
-/// An IPAM plugin of this name that grants `result`, and logs each call with the container's links.
+/// Installs an IPAM plugin that returns `result`, and logs each call with the container's link count.
 fn fake_plugin(name: &str, result: &Value) -> Result<()> {
-    let links = "$(nsenter --net=/run/held ip -o link | grep -c enp)";
+    let links = "$(nsenter --net=/run/pinned ip -o link | grep -c enp)";
     let script = format!("#!/bin/sh\necho $CNI_COMMAND {links} >>/run/calls; echo '{result}'");
     write_program(format!("/run/plugins/{name}"), script)?;
     write(
@@ -150,8 +150,8 @@ fn a_dhcp_lease_goes_back_over_its_link_once_the_engine_drops_the_namespace() {
     on_host(Pairs4, || {
         fake_plugin("dhcp", &json!({ "ips": [{ "address": "10.9.0.5/24" }] }))?;
         run("ip netns add pod")?;
-        // As the daemon does, this keeps the namespace alive.
-        install("/run/netns/pod", "/run/held")?;
+        // This bind keeps the namespace alive, as the DHCP daemon does.
+        install("/run/netns/pod", "/run/pinned")?;
         asking("rdma=nearest")?.share_namespace("network", Some("/run/netns/pod"))?.run()?;
         assert_eq!(fs::read_to_string("/run/calls")?, "ADD 1\n");
         assert_eq!(

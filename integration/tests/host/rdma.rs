@@ -1,3 +1,5 @@
+//! Which RDMA devices a container gets, and its memlock limit.
+
 use crate::support::*;
 
 #[test]

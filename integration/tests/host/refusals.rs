@@ -1,3 +1,5 @@
+//! A bad request, bundle or configuration gives one clear error, and stops nothing else.
+
 use crate::support::*;
 
 #[test]

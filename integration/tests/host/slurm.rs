@@ -6,7 +6,7 @@ use gpushim_integration::slurm::{self, srun};
 
 use crate::support::*;
 
-/// A bundle as `runc spec --rootless` makes it, whose image asks for every GPU.
+/// Makes a bundle with `runc spec --rootless`, whose image asks for every GPU.
 fn users_bundle(user: &User, annotations: Value) -> Result<String> {
     let dir = scratch_dir("job")?;
     command("cp -aT").arg(image::small()?).arg(dir.join("rootfs")).succeed()?;
@@ -19,7 +19,7 @@ fn users_bundle(user: &User, annotations: Value) -> Result<String> {
     Ok(dir.display().to_string())
 }
 
-/// Runs `probe` in each task's container. A file each, as srun mixes long lines.
+/// Runs `probe` in each task's container. Each writes to a file, because srun mixes long lines.
 fn reports(user: &User, words: &str, bundle: &str) -> Result<Vec<Report>> {
     srun(
         user,
@@ -32,20 +32,20 @@ fn reports(user: &User, words: &str, bundle: &str) -> Result<Vec<Report>> {
     files.map(|name| fs::read_to_string(Path::new(bundle).join(name))?.parse()).collect()
 }
 
-/// Starts Slurm and a job that holds one GPU. Returns that GPU's UUID.
+/// Starts Slurm and a job that is allocated one GPU. Returns that GPU's UUID.
 fn start_with_a_neighbour(user: &User, constrain: bool) -> Result<Vec<String>> {
     run("gpushimctl install slurm")?;
-    // First, as Slurm's packages bring the newer C library.
+    // Podman is installed first, because Slurm's packages bring a newer C library.
     podman::install(&image::small()?, Some(user))?;
     slurm::start(&Pairs4.machine(), constrain)?;
-    let mut holder = srun(user, "--gpus=1 sh -c");
+    let mut other_job = srun(user, "--gpus=1 sh -c");
     let script = format!(
         "LD_LIBRARY_PATH={} {}; sleep 60",
         driver::library_dir(Path::new("/")).display(),
         "/usr/bin/probe"
     );
     copy_program(built("probe")?, "/usr/bin/probe")?;
-    let (_, log) = background(holder.arg(script))?;
+    let (_, log) = background(other_job.arg(script))?;
     let report = || fs::read_to_string(&log)?.parse::<Report>();
     let _ = wait_until("the other job runs", || report().is_ok());
     report()?.cuda.context("no CUDA")

@@ -1,3 +1,5 @@
+//! The imports and helpers that the host tests share.
+
 pub use std::fs;
 pub use std::path::Path;
 
@@ -15,25 +17,25 @@ pub use serde_json::{Value, json};
 
 pub const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
 
-/// A container of the small image with these `gpushim/` annotations.
+/// Returns a bundle of the small image with these `gpushim/` annotations.
 pub fn asking(requests: &str) -> Result<Bundle> {
     let bundle = Bundle::new(&image::small()?)?;
     bundle.ask(requests)?;
     Ok(bundle)
 }
 
-/// What `Report::cuda` holds for these GPUs.
+/// Returns what `Report::cuda` holds for these GPUs.
 pub fn uuids(model: Model, indices: &[usize]) -> Option<Vec<String>> {
     let gpus = model.machine().gpus;
     Some(indices.iter().map(|index| gpus[*index].uuid.clone()).collect())
 }
 
-/// Puts `text` ahead of the node's own configuration.
+/// Puts `text` ahead of the host's usual configuration.
 pub fn configure(text: &str) -> Result<()> {
     write(host::CONFIG, format!("{text}\n{}", host::config()))
 }
 
-/// A `[[network]]` that takes its addresses from `subnet`.
+/// Returns a `[[network]]` that takes its addresses from `subnet`.
 pub fn offer(interface: &str, subnet: &str) -> String {
     format!("[[network]]\ninterface = '{interface}'\nsubnet = '{subnet}'\n")
 }
@@ -45,7 +47,7 @@ pub fn host_network() -> Result<String> {
         + &run("ip rule")?)
 }
 
-/// The shim in front of NAME, by its link.
+/// Makes the link `gpushim-RUNTIME`, which puts the shim in front of `runtime`, and returns its name.
 pub fn shim_for(runtime: &str) -> Result<String> {
     let name = format!("gpushim-{runtime}");
     link("gpushim", Path::new("/usr/local/bin").join(&name)).map(|()| name)
@@ -61,8 +63,8 @@ pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in:\n{text}");
 }
 
-/// The create must fail with one line that holds `cause`, on stderr and in the log, and leave the
-/// bundle as it was.
+/// Checks that the create fails with one line that contains `cause`, on stderr and in the log, and
+/// leaves the bundle as it was.
 #[track_caller]
 pub fn assert_refused(bundle: &Bundle, cause: &str) -> Result<()> {
     let contents = || anyhow::Ok((fs::read(bundle.config_path()).ok(), names(&bundle.dir)));
@@ -88,7 +90,7 @@ pub fn add_bind(bundle: &Bundle, source: impl AsRef<Path>, destination: &str) ->
     bundle.push("/mounts", mount).map(drop)
 }
 
-/// The sorted names in a folder, or none if it is not there.
+/// Returns the sorted names in a directory, or none if it does not exist.
 pub fn names(dir: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.map(|entry| entry.file_name().display().to_string()).collect();
@@ -96,14 +98,14 @@ pub fn names(dir: impl AsRef<Path>) -> Vec<String> {
     names
 }
 
-/// The addresses that host-local has leased.
+/// Returns the addresses that host-local has leased.
 pub fn leases() -> Vec<String> {
     let mut files = names("/run/gpushim/net/leases/gpushim");
     files.retain(|name| name.starts_with("10."));
     files
 }
 
-/// Lists a host node in the bundle, and with `rule` allows it by name, as `--device` does.
+/// Lists a device node in the bundle, and with `rule` allows it by number, as `--device` does.
 pub fn add_device(bundle: &Bundle, path: &str, rule: bool) -> Result<()> {
     let number = nix::sys::stat::stat(path)?.st_rdev;
     let (major, minor) = (nix::sys::stat::major(number), nix::sys::stat::minor(number));
@@ -119,7 +121,7 @@ pub fn add_device(bundle: &Bundle, path: &str, rule: bool) -> Result<()> {
     Ok(())
 }
 
-/// Gives every GPU and RDMA node under one rule, as `--privileged` does.
+/// Gives every GPU and RDMA device node under one rule, as `--privileged` does.
 pub fn make_privileged(bundle: &Bundle) -> Result<()> {
     for dir in ["/dev", "/dev/infiniband"] {
         for name in names(dir).iter().filter(|name| dir != "/dev" || name.starts_with("nvidia")) {
@@ -130,10 +132,10 @@ pub fn make_privileged(bundle: &Bundle) -> Result<()> {
     bundle.edit(|config| config["linux"]["resources"]["devices"] = everything).map(drop)
 }
 
-/// Makes the node of every GPU on the four-GPU machine, then reports.
+/// This script makes the device node of each of four GPUs, and then runs `probe`.
 pub const MKNOD_AND_PROBE: &str = "for n in 0 1 2 3; do [ -e /dev/nvidia$n ] || mknod /dev/nvidia$n c 195 $n || exit; done; probe";
 
-/// The lines of `ldconfig -p` that name a library.
+/// Returns the lines of `ldconfig -p` that name a library.
 pub fn libraries(listing: &str) -> Vec<&str> {
     listing.lines().filter(|line| line.contains("=>")).collect()
 }
@@ -146,7 +148,7 @@ pub fn make_read_only(bundle: &Bundle) -> Result<()> {
     run(&format!("mount -o remount,bind,ro {}", bundle.root().display())).map(drop)
 }
 
-/// Every path below `dir`, with its kind and size.
+/// Returns every path below `dir`, with its kind and size.
 pub fn tree(dir: &Path) -> Result<Vec<String>> {
     let listing = command("find").arg(dir).args(["-printf", "%P %y %s\n"]).succeed()?;
     let mut lines: Vec<_> = listing.lines().map(String::from).collect();

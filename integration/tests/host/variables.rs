@@ -1,4 +1,4 @@
-//! What users of NVIDIA's toolkit rely on.
+//! The variables and the `docker --gpus` flag that users of NVIDIA's toolkit rely on.
 
 use gpushim_integration::docker::{self, IMAGE, docker};
 
@@ -11,7 +11,7 @@ fn with(variable: &str) -> Result<Bundle> {
 }
 
 #[test]
-fn each_companion_variable_adds_its_nodes() {
+fn each_companion_variable_adds_its_device_nodes() {
     on_host(Pairs4, || {
         let plain = with("NVIDIA_GDS=disabled")?.probe()?.open;
         let stderr = with("NVIDIA_GDS=enabled")?.command("gpushim run").output()?.stderr;

@@ -8,7 +8,7 @@ fn shell(script: &str) -> Result<String> {
     command("sh -ec").arg(script).succeed()
 }
 
-/// A container of a user with no capabilities, which stays up.
+/// Returns a container that keeps running, as a user with no capabilities.
 fn container(requests: &str, namespace: Option<&str>) -> Result<Bundle> {
     let bundle = Bundle::new(Path::new(IMAGE))?;
     bundle.ask(requests)?.script("sleep 600")?.share_namespace("network", namespace)?.edit(
@@ -23,7 +23,7 @@ fn container(requests: &str, namespace: Option<&str>) -> Result<Bundle> {
     Ok(bundle)
 }
 
-/// As an engine does it, from a process file that has none of our edits.
+/// Returns an `exec` as an engine makes it, from a process file that has none of gpushim's edits.
 fn exec(bundle: &Bundle, script: &str) -> Result<std::process::Command> {
     let file = scratch_dir("exec")?.join("process.json");
     let process = json!({ "args": ["sh", "-c", script], "cwd": "/", "env": ["PATH=/usr/bin:/bin"], "user": { "uid": 1000, "gid": 1000 } });
@@ -31,7 +31,7 @@ fn exec(bundle: &Bundle, script: &str) -> Result<std::process::Command> {
     Ok(command(&format!("gpushim exec --process {} {}", file.display(), bundle.id)))
 }
 
-/// Each pair is a server and its client, which tries until the server listens.
+/// Returns a script of servers and a script of their clients, which retry until a server listens.
 fn scripts(address: &str) -> [String; 2] {
     let pairs = [
         ("ibv_rc_pingpong -g 1 -n 20".to_owned(), format!("ibv_rc_pingpong -g 1 -n 20 {address}")),

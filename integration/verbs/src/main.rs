@@ -68,8 +68,8 @@ fn probe(device: &Device, partner: &Partner, bytes: usize) -> Result<(String, f6
             u128::from(entry.gid.subnet_prefix()) << 64 | u128::from(entry.gid.interface_id()),
         )
     };
-    // The table holds every namespace's GIDs. RoCE can use those whose interface is in ours.
-    let is_ours = |entry: &&GidEntry| {
+    // The table holds every namespace's GIDs. RoCE can use those whose interface is in this one.
+    let is_local = |entry: &&GidEntry| {
         let address = address(entry);
         std::net::UdpSocket::bind((address.to_canonical(), 0)).is_ok()
             && !address.is_unicast_link_local()
@@ -77,7 +77,7 @@ fn probe(device: &Device, partner: &Partner, bytes: usize) -> Result<(String, f6
     let first_port = || context.gid_table().iter().filter(|entry| entry.port_num == 1);
     // RoCE v2 has the highest type.
     let entry = first_port()
-        .filter(is_ours)
+        .filter(is_local)
         .max_by_key(|entry| (entry.gid_type, address(entry).to_canonical().is_ipv4()));
     let entry =
         entry.or(first_port().next()).context("it has no GID; give its interface an address")?;

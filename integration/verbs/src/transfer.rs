@@ -1,4 +1,4 @@
-//! One checked transfer over a reliable connection.
+//! Sends one buffer over a reliable connection, and checks what arrives.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, bail, ensure};
 use ibverbs::{CompletionQueue, Context, ibv_qp_type, ibv_wc};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub enum Partner {
     Itself,
@@ -32,8 +32,8 @@ pub fn run(context: &Context, gid_index: u32, partner: &Partner, bytes: usize) -
         .create_qp(&queue, &queue, ibv_qp_type::IBV_QPT_RC)
         .set_gid_index(gid_index)
         .build()?;
-    let own = serde_json::to_string(&prepared.endpoint())?;
-    let remote = stream.map_or(Ok(own.clone()), |stream| swap(stream, &own))?;
+    let local = serde_json::to_string(&prepared.endpoint())?;
+    let remote = stream.map_or(Ok(local.clone()), |stream| swap(stream, &local))?;
     let mut pair =
         prepared.handshake(serde_json::from_str(&remote)?).context("no route to the other GID")?;
     if let Some(buffer) = &mut into {
@@ -45,7 +45,7 @@ pub fn run(context: &Context, gid_index: u32, partner: &Partner, bytes: usize) -
 
     let began = Instant::now();
     if let Some(buffer) = &mut out {
-        // SAFETY: as above.
+        // SAFETY: the buffer is not touched until its completion, and outlives the queue pair.
         unsafe { pair.post_send(buffer, .., 1) }?;
     }
     wait(&queue, usize::from(sends) + usize::from(receives))?;
@@ -59,17 +59,17 @@ pub fn run(context: &Context, gid_index: u32, partner: &Partner, bytes: usize) -
 
 /// Sends a line, and returns the other side's.
 fn swap(mut stream: &TcpStream, line: &str) -> Result<String> {
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     writeln!(stream, "{line}")?;
-    // No buffer, as it could swallow the next line.
+    // The reader takes one byte at a time, because a larger buffer could swallow the next line.
     let reply = BufReader::with_capacity(1, stream).lines().next();
     Ok(reply.context("the other side has left; it may have fewer devices")??)
 }
 
 fn wait(queue: &CompletionQueue, mut completions: usize) -> Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while completions > 0 {
-        ensure!(Instant::now() < deadline, "nothing arrived in {} s", PATIENCE.as_secs());
+        ensure!(Instant::now() < deadline, "nothing arrived in {} s", TIMEOUT.as_secs());
         for completion in queue.poll(&mut [ibv_wc::default()])? {
             if let Some((status, _)) = completion.error() {
                 bail!("the transfer failed: {status:?}");

@@ -27,7 +27,7 @@ fn main() -> Result<()> {
     let cni_dirs = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
     if !cni_dirs.iter().any(|dir| Path::new(dir).join("host-local").exists()) {
         println!(
-            "The CNI plugin host-local is not installed, so the container shares the node's network.\n"
+            "The CNI plugin host-local is not installed, so the container shares the host's network.\n"
         );
         bundle.share_namespace("network", None)?;
     }
