@@ -25,7 +25,7 @@ fn troubles(words: &str) -> Result<(Vec<String>, bool)> {
 #[test]
 fn a_host_with_no_gpu_and_no_rdma_has_no_fault() {
     on_host(Plain, || {
-        assert_has(&run("gpushimctl doctor")?, "this node has no GPU");
+        assert_has(&run("gpushimctl doctor")?, "this host has no GPU");
         write("/sys/bus/pci/devices/0000:17:00.0/vendor", "0x10de\n")?;
         write("/sys/bus/pci/devices/0000:17:00.0/class", "0x030200\n")?;
         assert!(troubles("gpushimctl doctor")?.0.contains(&"fault driver".into()));

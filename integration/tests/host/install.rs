@@ -235,7 +235,7 @@ fn a_file_that_would_override_ours_or_be_overridden_is_named() {
         let refusal = |words: &str| command(&format!("gpushimctl install {words}")).fail();
         assert_has(
             &refusal(&format!("containerd --config {import}"))?,
-            "would lose its own CRI settings",
+            "would lose its CRI settings",
         );
         write(import, format!("version = 2\n{section}"))?;
         assert_has(&refusal("containerd")?, "a.toml is imported");

@@ -1,4 +1,4 @@
-//! `gpushimctl labels`: what the node has, for Kubernetes to schedule by.
+//! `gpushimctl labels`: Kubernetes node labels that describe this host's GPUs and RDMA devices.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use crate::output;
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Print them as the tags of a Cluster Autoscaler node template, for a group that scales from zero.
+    /// Print the labels as Cluster Autoscaler tags, for a node group that scales up from zero.
     #[arg(long)]
     autoscaler: bool,
     /// Print JSON.
@@ -34,45 +34,51 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     if args.json {
         return output::json(&labels);
     }
-    labels.iter().try_for_each(|(key, value)| output::line(&format!("{key}={value}")))
+    for (key, value) in &labels {
+        output::line(&format!("{key}={value}"))?;
+    }
+    Ok(())
 }
 
 fn read(config: &Config) -> Result<Vec<(&'static str, String)>> {
     let vendor = Vendor::of_node();
     let (gpus, driver) = vendor.read(config)?;
     let mut labels = Vec::new();
-    if let Some((first, driver)) = gpus.first().zip(driver.as_ref()) {
+    if let (Some(first), Some(driver)) = (gpus.first(), &driver) {
+        if vendor == Vendor::Nvidia {
+            labels.push(("nvidia.com/gpu.present", "true".into()));
+        }
+        let model = first.facts.model.split(" MIG").next().unwrap_or_default();
         let linked =
             gpus.iter().any(|gpu| gpus.iter().any(|other| gpu.facts.is_linked_to(&other.facts)));
-        labels
-            .extend((vendor == Vendor::Nvidia).then(|| ("nvidia.com/gpu.present", "true".into())));
         labels.extend([
             ("gpushim/gpu.vendor", vendor.to_string().to_lowercase()),
-            (
-                "gpushim/gpu.model",
-                label_value(first.facts.model.split(" MIG").next().unwrap_or_default()),
-            ),
+            ("gpushim/gpu.model", label_value(model)),
             ("gpushim/gpu.count", driver.slots.len().to_string()),
             ("gpushim/nvlink", linked.to_string()),
         ]);
     }
-    // The fabric that `nearest` would choose.
-    let fabric = Fabric::read(driver.as_ref(), config)?;
-    let usable = usable_rdma(&fabric, config);
-    let paired = pair(&fabric.gpu_places, &usable).into_values().next().map(|(device, _)| device);
-    let layer = paired.map_or_else(
-        || usable.iter().filter_map(|device| device.link_layer()).max(),
-        |device| device.link_layer(),
-    );
-    labels.extend(layer.map(|layer| match layer {
-        LinkLayer::InfiniBand => ("gpushim/rdma", "infiniband".into()),
-        LinkLayer::Ethernet => ("gpushim/rdma", "roce".into()),
-        LinkLayer::Other => ("gpushim/rdma", "efa".into()),
-    }));
+    if let Some(layer) = nearest_link_layer(&Fabric::read(driver.as_ref(), config)?, config) {
+        let name = match layer {
+            LinkLayer::InfiniBand => "infiniband",
+            LinkLayer::Ethernet => "roce",
+            LinkLayer::Other => "efa",
+        };
+        labels.push(("gpushim/rdma", name.into()));
+    }
     Ok(labels)
 }
 
-/// At most 63 characters, with a letter or digit at each end.
+/// The link layer of the devices that `gpushim/rdma=nearest` would choose.
+fn nearest_link_layer(fabric: &Fabric, config: &Config) -> Option<LinkLayer> {
+    let usable = usable_rdma(fabric, config);
+    match pair(&fabric.gpu_places, &usable).into_values().next() {
+        Some((device, _)) => device.link_layer(),
+        None => usable.iter().filter_map(|device| device.link_layer()).max(),
+    }
+}
+
+/// Makes `text` a valid label value: at most 63 characters, with a letter or digit at each end.
 fn label_value(text: &str) -> String {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     let value: String = words.collect::<Vec<_>>().join("-").chars().take(63).collect();

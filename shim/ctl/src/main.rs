@@ -1,4 +1,4 @@
-//! `gpushimctl`, the operator's tool.
+//! `gpushimctl`, the administrator's tool. This file lists its commands; each has a module.
 
 mod caller;
 mod discover;
@@ -9,7 +9,9 @@ mod inspect;
 mod install;
 mod labels;
 mod list;
+mod logging;
 mod output;
+mod shell;
 mod topo;
 
 use std::io;
@@ -22,38 +24,39 @@ use gpushim::command::one_line;
 use gpushim::node::nvidia::cache;
 use gpushim_config::Config;
 
-/// See what this node has, and what gpushim would give a container.
+/// Set up gpushim, see what this host has, and see what a container gets.
 #[derive(Parser)]
 #[command(name = "gpushimctl", version, after_help = EXAMPLES)]
 enum Command {
-    /// Show the GPUs, RDMA devices, interfaces and CDI devices of this node.
+    /// Show the GPUs, RDMA devices, interfaces and CDI devices of this host.
     List(Format),
-    /// Draw the node, and the distances between its devices.
+    /// Draw the host's PCI tree, and show the distances between its devices.
     Topo(Format),
-    /// Say what a container would get and why, leaving its bundle as it is.
+    /// Say what a container would get and why, without changing its bundle.
     Explain(explain::Args),
-    /// Show what running containers got, their traffic, and what keeps NVLink from joining them.
+    /// Show running containers' devices and traffic, and whether they can use NVLink together.
     Inspect(inspect::Args),
-    /// Find what would stop or slow a container, and say how to mend it.
+    /// Find what would stop or slow a container, and say how to repair it.
     Doctor(doctor::Args),
-    /// Ask the driver again, and show the result. Containers do this themselves when it is due.
+    /// Query the driver again, and list the result. A container start does this when needed.
     Discover(Format),
-    /// Write the GPUs and RDMA devices as CDI specs, for engines that read those themselves.
+    /// Write the GPUs and RDMA devices as CDI specs, for engines that support CDI.
     Generate(generate::Args),
     /// Add gpushim to an engine's configuration.
     Install(install::Args),
-    /// Put back what install changed.
+    /// Undo the changes that install made.
     Uninstall(install::Common),
-    /// Print the node's Kubernetes labels.
+    /// Print Kubernetes node labels for this host.
     Labels(labels::Args),
-    /// Print a shell's completions.
+    /// Print the completion script for a shell.
     Completions { shell: clap_complete::Shell },
-    /// Write the man pages into a folder.
+    /// Write the man pages into a directory.
     #[command(hide = true)]
     Man { dir: PathBuf },
+    /// Join a cgroup, and print the device nodes that it allows. Used by inspect.
     #[command(name = inspect::PROBE_COMMAND, hide = true)]
     Probe { cgroup: PathBuf, nodes: Vec<PathBuf> },
-    /// Runs in a process of its own, so that a crash or a hang in NVML cannot take the caller along.
+    /// Query NVML. Discovery runs this in a child process, to survive a crash or a hang in NVML.
     #[command(name = cache::QUERY_COMMAND, hide = true)]
     Query { driver_root: PathBuf },
 }
@@ -99,9 +102,10 @@ fn run(command: Command) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    let reader_left = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    // A closed pipe, as in `gpushimctl list | head`, is not a failure.
+    let is_broken_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match run(Command::parse()) {
-        Err(error) if !error.downcast_ref().is_some_and(reader_left) => {
+        Err(error) if !error.downcast_ref().is_some_and(is_broken_pipe) => {
             eprintln!("gpushimctl: {}", one_line(&format!("{error:#}")));
             ExitCode::FAILURE
         }

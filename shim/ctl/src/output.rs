@@ -1,10 +1,13 @@
-//! Printing for people and for programs.
+//! Printing to standard output. Images and containers choose some of the text, so every function
+//! here escapes control characters, which could otherwise drive the user's terminal.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 
+use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use gpushim::command::one_line;
 use serde::Serialize;
+use tabwriter::TabWriter;
 
 pub fn json(value: &impl Serialize) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
@@ -14,62 +17,80 @@ pub fn line(text: &str) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", one_line(text))?)
 }
 
-/// A titled table with its columns aligned, or the title and "none".
+/// Prints several lines, such as a diff, and keeps their tabs.
+pub fn text(text: &str) -> Result<()> {
+    for line in text.lines() {
+        let parts: Vec<_> = line.split('\t').map(one_line).collect();
+        writeln!(io::stdout(), "{}", parts.join("\t"))?;
+    }
+    Ok(())
+}
+
+/// Prints a line. On a terminal, the first occurrence of `word` is in `colour`.
+pub fn highlighted(text: &str, word: &str, colour: AnsiColor) -> Result<()> {
+    let style = Style::new().fg_color(Some(colour.into()));
+    let line = one_line(text).replacen(word, &format!("{style}{word}{style:#}"), 1);
+    Ok(writeln!(anstream::stdout(), "{line}")?)
+}
+
+/// Prints a title and a table, or "`title`: none" if there are no rows.
 pub fn table<const N: usize>(
     title: &str,
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Result<()> {
-    let rows: Vec<_> =
-        std::iter::once(header.map(String::from)).chain(rows).map(Vec::from).collect();
-    if rows.len() == 1 {
+    let mut rows: Vec<_> = rows.into_iter().map(Vec::from).collect();
+    if rows.is_empty() {
         return line(&format!("{title}: none"));
     }
+    rows.insert(0, header.map(String::from).into());
     line(title)?;
     grid(&rows)
 }
 
-/// Indices as a request would name them: `0-3,6`.
+/// Prints indented rows with their columns aligned.
+pub fn grid(rows: &[Vec<String>]) -> Result<()> {
+    for row in align(rows)?.lines() {
+        line(row.trim_end())?;
+    }
+    Ok(())
+}
+
+fn align(rows: &[Vec<String>]) -> Result<String> {
+    let mut aligned = Vec::new();
+    let mut writer = TabWriter::new(&mut aligned).minwidth(0).padding(2);
+    for row in rows {
+        let cells: Vec<_> = row.iter().map(|cell| one_line(cell)).collect();
+        writeln!(writer, "  {}", cells.join("\t"))?;
+    }
+    writer.flush()?;
+    Ok(String::from_utf8(aligned)?)
+}
+
+/// Formats GPU indices as a request would name them, such as `0-3,6`.
 pub fn ranges(indices: &[String]) -> String {
     let follows = |a: &String, b: &String| a.parse::<usize>().is_ok_and(|a| b.parse() == Ok(a + 1));
-    let run = |run: &[String]| match run {
+    let range = |run: &[String]| match run {
         [first, _, .., last] => format!("{first}-{last}"),
         _ => run.join(","),
     };
-    indices.chunk_by(follows).map(run).collect::<Vec<_>>().join(",")
+    indices.chunk_by(follows).map(range).collect::<Vec<_>>().join(",")
 }
 
-/// Lines from a file, which keep their tabs.
-pub fn text(text: &str) -> Result<()> {
-    let shown = |line: &str| line.split('\t').map(one_line).collect::<Vec<_>>().join("\t");
-    Ok(text.lines().try_for_each(|line| writeln!(io::stdout(), "{}", shown(line)))?)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-#[derive(Clone, Copy)]
-pub enum Colour {
-    Red = 31,
-    Green = 32,
-    Yellow = 33,
-    Cyan = 36,
-}
-
-/// A line whose first `word` is in colour, where a person is looking.
-pub fn marked(text: &str, word: &str, colour: Colour) -> Result<()> {
-    let plain = !io::stdout().is_terminal()
-        || std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-    let painted = if plain { word.into() } else { format!("\x1b[{}m{word}\x1b[0m", colour as u8) };
-    Ok(writeln!(io::stdout(), "{}", one_line(text).replacen(word, &painted, 1))?)
-}
-
-/// Rows with their columns aligned.
-pub fn grid(rows: &[Vec<String>]) -> Result<()> {
-    let width = |column: usize| {
-        rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max().unwrap_or(0)
-    };
-    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
-    for row in rows {
-        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}"));
-        line(cells.collect::<String>().trim_end())?;
+    #[test]
+    fn columns_are_aligned_and_a_cell_cannot_drive_the_terminal() {
+        let rows = [["", "NAME", "X"], ["0", "a\t\x1b\n", "y"]];
+        let rows = rows.map(|row| row.map(String::from).to_vec());
+        assert_eq!(align(&rows).unwrap(), "     NAME         X\n  0  a\\t\\u{1b}\\n  y\n");
     }
-    Ok(())
+
+    #[test]
+    fn three_or_more_consecutive_indices_become_a_range() {
+        let indices = ["0", "1", "2", "4", "5", "6:0"].map(String::from);
+        assert_eq!(ranges(&indices), "0-2,4,5,6:0");
+    }
 }

@@ -1,7 +1,9 @@
+//! How gpushimctl reports a mistake on its command line.
+
 use std::process::Command;
 
 #[test]
-fn a_bad_request_is_refused_in_one_line_before_the_node_is_read() {
+fn a_bad_request_is_refused_in_one_line_before_the_host_is_read() {
     let mut explain = Command::new(env!("CARGO_BIN_EXE_gpushimctl"));
     explain.env("GPUSHIM_CONFIG", "/dev/null").args(["explain", "--peers", "nvlnk\u{1b}"]);
     let output = explain.output().unwrap();

@@ -1,19 +1,20 @@
-//! The files beside the libraries: what tells EGL, Vulkan, OpenCL and X of the driver, and firmware.
+//! Finding the driver's other files: vendor files, X modules and firmware.
 
+use std::collections::BTreeMap;
 use std::env::consts::ARCH;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use gpushim::node::nvidia::Content;
 use gpushim::sys::{attribute, names_in};
-use serde_json::Value;
 
-use super::files::DriverRoot;
+use super::root::DriverRoot;
+use super::vendor_file;
 
-/// Where a host may keep vendor files. GKE has them at the top of its driver's folder.
-const HOST_DIRS: [&str; 4] = ["/etc", "/usr/local/share", "/usr/share", "/"];
+/// The prefixes under which a host may have vendor files. GKE has them directly in the driver root.
+const HOST_PREFIXES: [&str; 4] = ["/etc", "/usr/local/share", "/usr/share", "/"];
 
-/// The container's folder, a folder below both, and the word that marks a file in it as NVIDIA's.
+/// The files that tell OpenCL, Vulkan, X, EGL and OptiX about the driver. Each row has the prefix
+/// in a container, the directory below the prefix, and a word that the file's name must contain.
 const VENDOR_FILES: [(&str, &str, &str); 7] = [
     ("/etc", "OpenCL/vendors", "nvidia"),
     ("/etc", "vulkan/icd.d", "nvidia"),
@@ -24,83 +25,87 @@ const VENDOR_FILES: [(&str, &str, &str); 7] = [
     ("/usr/share", "nvidia", "nvoptix.bin"),
 ];
 
-/// Each file by its path in a container, in order.
+const GLX_MODULE: &str = "libglxserver_nvidia.so";
+
+/// Returns the files of driver `version`, sorted by their path in a container.
 pub fn find(root: &DriverRoot, version: &str) -> Vec<(PathBuf, Content)> {
-    let mut found = Vec::new();
-    let mut add = |from: &Path, to: &Path, wanted: &dyn Fn(&str) -> bool| {
-        for name in root.on_host(from).map(names_in).unwrap_or_default() {
-            let source = wanted(&name).then(|| root.on_host(&from.join(&name))).flatten();
-            found.extend(
-                source.filter(|file| file.is_file()).map(|file| (to.join(&name), content(file))),
-            );
-        }
-    };
-    for (prefix, dir, mark) in VENDOR_FILES {
-        // Red Hat has a Vulkan file for each architecture.
-        let wanted = |name: &str| name.contains(mark) && !name.contains("i686");
-        for host in HOST_DIRS {
-            add(&Path::new(host).join(dir), &Path::new(prefix).join(dir), &wanted);
-        }
-    }
-    let glx = format!("libglxserver_nvidia.so.{version}");
-    for (kind, names) in
-        [("drivers", ["nvidia_drv.so"; 2]), ("extensions", [&glx, "libglxserver_nvidia.so"])]
-    {
-        let to = Path::new("/usr/lib/xorg/modules").join(kind);
-        let others = [
-            format!("/usr/lib64/xorg/modules/{kind}"),
-            format!("/usr/lib/{ARCH}-linux-gnu/nvidia/xorg"),
-        ];
-        for from in others.map(PathBuf::from).iter().chain([&to]) {
-            // Also at the host's own path, which the driver's X configuration may name.
-            [&to, from].iter().for_each(|to| add(from, to, &|name| names.contains(&name)));
-        }
-    }
-    let firmware = Path::new("nvidia").join(version);
-    let custom =
-        attribute("/sys/module/firmware_class/parameters/path").filter(|dir| !dir.is_empty());
-    let release = attribute("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let usual = ["/lib/firmware/updates", "/lib/firmware"]
-        .map(|dir| [format!("{dir}/{release}"), dir.into()]);
-    for dir in custom.iter().chain(usual.as_flattened()) {
-        let to = Path::new("/lib/firmware").join(&firmware);
-        add(&Path::new(dir).join(&firmware), &to, &|name| name.starts_with("gsp"));
-    }
-
-    // X asks for its module by the plain name, and a link in an image must not hold a version.
-    for (path, _) in found.iter_mut().filter(|(path, _)| path.ends_with(&glx)) {
-        path.set_file_name("libglxserver_nvidia.so");
-    }
-    found.sort_by(|a, b| a.0.cmp(&b.0));
-    found.dedup_by(|later, first| later.0 == first.0);
-    found
+    let mut search = Search { root, version, found: BTreeMap::new() };
+    search.vendor_files();
+    search.x_modules();
+    search.firmware();
+    search.found.into_iter().collect()
 }
 
-/// Some packages name a library by its path on the host, which a container does not have.
-fn content(file: PathBuf) -> Content {
-    let rewritten = match file.extension().and_then(|extension| extension.to_str()) {
-        Some("icd") => {
-            attribute(&file).and_then(|library| Some(format!("{}\n", library.rsplit_once('/')?.1)))
-        }
-        Some("json") => fs::read(&file).ok().and_then(|bytes| {
-            let mut json = serde_json::from_slice(&bytes).ok()?;
-            drop_library_dirs(&mut json).then(|| json.to_string())
-        }),
-        _ => None,
-    };
-    rewritten.map_or(Content::File(file), Content::Text)
+struct Search<'a> {
+    root: &'a DriverRoot,
+    version: &'a str,
+    /// The files by their path in a container. The first file found for a path wins.
+    found: BTreeMap<PathBuf, Content>,
 }
 
-/// Returns whether there were any.
-fn drop_library_dirs(json: &mut Value) -> bool {
-    if let Some((_, name)) = json["library_path"].as_str().and_then(|path| path.rsplit_once('/')) {
-        json["library_path"] = name.into();
-        return true;
+impl Search<'_> {
+    fn vendor_files(&mut self) {
+        for (prefix, dir, word) in VENDOR_FILES {
+            // Red Hat also installs a Vulkan file for 32-bit programs, with i686 in its name.
+            let is_wanted = |name: &str| name.contains(word) && !name.contains("i686");
+            let to = Path::new(prefix).join(dir);
+            for host_prefix in HOST_PREFIXES {
+                self.add(&Path::new(host_prefix).join(dir), &to, is_wanted);
+            }
+        }
     }
-    let children: Vec<&mut Value> = match json {
-        Value::Array(items) => items.iter_mut().collect(),
-        Value::Object(fields) => fields.values_mut().collect(),
-        _ => Vec::new(),
-    };
-    children.into_iter().map(drop_library_dirs).filter(|changed| *changed).count() > 0
+
+    fn x_modules(&mut self) {
+        let versioned_glx = self.versioned_glx_module();
+        let modules: [(&str, &[&str]); 2] =
+            [("drivers", &["nvidia_drv.so"]), ("extensions", &[&versioned_glx, GLX_MODULE])];
+        for (kind, names) in modules {
+            let is_wanted = |name: &str| names.contains(&name);
+            let standard_dir = Path::new("/usr/lib/xorg/modules").join(kind);
+            let host_dirs = [
+                PathBuf::from(format!("/usr/lib64/xorg/modules/{kind}")),
+                PathBuf::from(format!("/usr/lib/{ARCH}-linux-gnu/nvidia/xorg")),
+                standard_dir.clone(),
+            ];
+            for dir in &host_dirs {
+                self.add(dir, &standard_dir, is_wanted);
+                // The driver's X configuration may name the host's path, so add the module there.
+                self.add(dir, dir, is_wanted);
+            }
+        }
+    }
+
+    /// Searches the same directories as the kernel's firmware loader, in the same order.
+    fn firmware(&mut self) {
+        let custom_dir = attribute("/sys/module/firmware_class/parameters/path");
+        let mut dirs: Vec<_> = custom_dir.into_iter().filter(|dir| !dir.is_empty()).collect();
+        let release = attribute("/proc/sys/kernel/osrelease").unwrap_or_default();
+        for dir in ["/lib/firmware/updates", "/lib/firmware"] {
+            dirs.extend([format!("{dir}/{release}"), dir.into()]);
+        }
+        let subdir = Path::new("nvidia").join(self.version);
+        let to = Path::new("/lib/firmware").join(&subdir);
+        for dir in dirs {
+            self.add(&Path::new(&dir).join(&subdir), &to, |name| name.starts_with("gsp"));
+        }
+    }
+
+    /// Adds the wanted files in the driver root's directory `from` to `to` in the container.
+    fn add(&mut self, from: &Path, to: &Path, is_wanted: impl Fn(&str) -> bool) {
+        let Some(dir) = self.root.on_host(from) else { return };
+        for name in names_in(dir) {
+            if is_wanted(&name)
+                && let Some(file) = self.root.on_host(&from.join(&name))
+                && file.is_file()
+            {
+                // X loads the GLX module by its plain name, which also stays valid across upgrades.
+                let name = if name == self.versioned_glx_module() { GLX_MODULE } else { &name };
+                self.found.entry(to.join(name)).or_insert_with(|| vendor_file::content(file));
+            }
+        }
+    }
+
+    fn versioned_glx_module(&self) -> String {
+        format!("{GLX_MODULE}.{}", self.version)
+    }
 }

@@ -1,40 +1,55 @@
-//! The GPUs and their links, from NVML.
+//! The GPUs and their NVLinks, from NVML.
 
 use anyhow::{Context, Result, bail};
-use gpushim::node::gpu::{GpuFacts, Mig};
+use gpushim::node::gpu::GpuFacts;
 use gpushim::node::nvidia::Discovery;
-use gpushim::node::nvidia::extras::capability_minor;
 use gpushim::sys::names_in;
+use gpushim_config::PciAddress;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH as SWITCH;
+use tracing::debug;
 
-/// Current drivers allow more links than the bindings know of.
+use super::mig;
+use crate::logging::OkOrLog;
+
+/// Current drivers allow more links per GPU than the constant in the bindings does.
 const MAX_LINKS: u32 = 36;
 
-/// The part of a discovery that is about GPUs.
+/// Fills in the GPU fields of a `Discovery`. A failed GPU is an error only if no other GPU works.
 pub fn read(nvml: &Nvml) -> Result<Discovery> {
     let mut found = Discovery::default();
-    for index in 0..nvml.device_count().context("NVML cannot count the GPUs")? {
-        let device = match nvml.device_by_index(index) {
-            Err(NvmlError::NoPermission) => continue,
-            device => device.map_err(Into::into),
+    let count = nvml.device_count().context("NVML cannot count the GPUs")?;
+    debug!("NVML counts {count} GPUs");
+    for index in 0..count {
+        let added = match nvml.device_by_index(index) {
+            Ok(device) => add(&mut found, &device),
+            Err(NvmlError::NoPermission) => {
+                debug!("skipping GPU {index}, which the caller may not open");
+                continue;
+            }
+            Err(error) => Err(error.into()),
         };
-        if let Err(error) = device.and_then(|device| add(&mut found, &device)) {
+        if let Err(error) = added {
+            debug!("NVML cannot read GPU {index}: {error:#}");
             found.failure = Some(format!(
                 "NVML cannot read GPU {index} ({error:#}); reset it, or drain it with nvidia-smi"
             ));
         }
     }
-    if let Some(failure) = found.failure.as_ref().filter(|_| found.gpus.is_empty()) {
+    if found.gpus.is_empty()
+        && let Some(failure) = &found.failure
+    {
         bail!("{failure}");
     }
     found.gpus.sort_by_key(|gpu| gpu.pci);
-    (0..).zip(&mut found.gpus).for_each(|(order, gpu)| gpu.order = order);
+    for (order, gpu) in (0..).zip(&mut found.gpus) {
+        gpu.order = order;
+    }
     Ok(found)
 }
 
-/// Adds the GPU's MIG devices, or else itself.
+/// Adds the GPU's MIG devices if it has any, and otherwise the GPU itself.
 fn add(found: &mut Discovery, device: &Device) -> Result<()> {
     let pci = device.pci_info()?.bus_id.parse()?;
     let mut gpu = GpuFacts {
@@ -50,71 +65,44 @@ fn add(found: &mut Discovery, device: &Device) -> Result<()> {
         drm: names_in(format!("/sys/bus/pci/devices/{pci}/drm")),
         mig: None,
     };
-    if device.mig_mode().is_ok_and(|mode| mode.current == 1) {
-        let devices = mig_devices(device, &gpu)?;
-        found.unsettled |= devices.is_empty();
-        found.gpus.extend(if devices.is_empty() { vec![gpu] } else { devices });
-        return Ok(());
-    }
-    for number in 0..MAX_LINKS {
-        let link = device.link_wrapper_for(number);
-        // As for NCCL, a link that cannot be read is no link.
-        if !link.is_active().unwrap_or(false) {
-            continue;
+    debug!("NVML reports {} ({}) at {pci}, minor {}", gpu.uuid, gpu.model, gpu.minor);
+    let mig_mode = device.mig_mode().ok_or_log(format_args!("read the MIG mode of {pci}"));
+    if mig_mode.is_some_and(|mode| mode.current == 1) {
+        let devices = mig::devices(device, &gpu)?;
+        if !devices.is_empty() {
+            found.gpus.extend(devices);
+            return Ok(());
         }
-        if ends_at_switch(device, number).unwrap_or(false) {
-            gpu.domain = Some(0);
-            gpu.links_to_switch += 1;
-        } else if let Ok(remote) = link.remote_pci_info() {
-            gpu.links.extend(remote.bus_id.parse::<gpushim_config::PciAddress>());
-        }
+        found.unsettled = true;
+    } else {
+        read_links(device, &mut gpu);
     }
     found.gpus.push(gpu);
     Ok(())
 }
 
-fn mig_devices(device: &Device, parent: &GpuFacts) -> Result<Vec<GpuFacts>> {
-    let mut devices = Vec::new();
-    for index in 0..device.mig_device_count()? {
-        let mig = match device.mig_device_by_index(index) {
-            Err(NvmlError::NotFound | NvmlError::NoPermission) => continue,
-            mig => mig?,
-        };
-        let (gpu_instance, compute_instance) = instance_ids(&mig)?;
-        let cap = |below: &str| {
-            let path = format!("gpu{}/mig/gi{gpu_instance}/{below}access", parent.minor);
-            capability_minor(&path)
-                .with_context(|| format!("the driver lacks the capability {path}"))
-        };
-        let caps = [cap("")?, cap(&format!("ci{compute_instance}/"))?];
-        let model = mig.name()?;
-        devices.push(GpuFacts {
-            uuid: mig.uuid()?,
-            // Only these profiles can draw.
-            drm: if model.contains("gfx") { parent.drm.clone() } else { Vec::new() },
-            model,
-            mig: Some(Mig { gpu_uuid: parent.uuid.clone(), gpu_instance, compute_instance, caps }),
-            ..parent.clone()
-        });
+/// Fills in the GPU's NVLinks. As in NCCL, a link that cannot be read counts as absent.
+fn read_links(device: &Device, gpu: &mut GpuFacts) {
+    for number in 0..MAX_LINKS {
+        let name = format!("NVLink {number} of {}", gpu.pci);
+        let link = device.link_wrapper_for(number);
+        if link.is_active().ok_or_log(format_args!("read the state of {name}")) != Some(true) {
+            continue;
+        }
+        let is_switch = ends_at_switch(device, number);
+        if is_switch.ok_or_log(format_args!("read the remote type of {name}")) == Some(true) {
+            debug!("{name} ends at an NVSwitch");
+            gpu.domain = Some(0);
+            gpu.links_to_switch += 1;
+        } else if let Some(remote) = link.remote_pci_info().ok_or_log(format_args!("follow {name}"))
+        {
+            debug!("{name} ends at {}", remote.bus_id);
+            gpu.links.extend(remote.bus_id.parse::<PciAddress>().ok_or_log("parse a PCI address"));
+        }
     }
-    Ok(devices)
 }
 
-/// The wrapper has no call for these.
-fn instance_ids(mig: &Device) -> Result<(u32, u32), NvmlError> {
-    let library = mig.nvml().lib();
-    let [gpu, compute] =
-        [&library.nvmlDeviceGetGpuInstanceId, &library.nvmlDeviceGetComputeInstanceId].map(
-            |call| {
-                let mut id = 0;
-                // SAFETY: the handle lives as long as `mig`, and NVML writes one number through the pointer.
-                nvml_try(unsafe { nvml_sym(call.as_ref())?(mig.handle(), &mut id) }).map(|()| id)
-            },
-        );
-    Ok((gpu?, compute?))
-}
-
-/// The wrapper's `remote_device_type` drops the answer, so NVML is asked directly.
+/// Calls NVML directly, because nvml-wrapper's `remote_device_type` discards the answer.
 fn ends_at_switch(device: &Device, link: u32) -> Result<bool, NvmlError> {
     let ask = nvml_sym(device.nvml().lib().nvmlDeviceGetNvLinkRemoteDeviceType.as_ref())?;
     let mut remote_type = 0;

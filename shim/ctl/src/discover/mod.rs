@@ -1,30 +1,51 @@
-//! Asking the NVIDIA driver what it has. This is the only code that loads a vendor's library.
+//! Discovery of the NVIDIA driver's GPUs and files. No other code loads a vendor's library.
 
 mod data;
-mod files;
 mod gpus;
+mod libraries;
+mod mig;
+mod programs;
+mod root;
+mod soname;
+mod vendor_file;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use gpushim::node::nvidia::Discovery;
+use gpushim::node::nvidia::{Discovery, DriverFiles};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
+use tracing::debug;
 
-use self::files::DriverRoot;
+use self::libraries::SearchPath;
+use self::root::DriverRoot;
 
 pub fn run(driver_root: &Path) -> Result<Discovery> {
     let root = DriverRoot::open(driver_root)?;
-    let library = root.library("libnvidia-ml.so.1")?;
-    let nvml =
-        Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
-            NvmlError::LibRmVersionMismatch => anyhow!(
-                "{} does not match the kernel's driver; reboot, or reload the driver",
-                library.display()
-            ),
-            error => anyhow!("NVML in {}: {error}; check `nvidia-smi`", library.display()),
-        })?;
+    let search_path = SearchPath::of(&root);
+    let nvml = load_nvml(&search_path.find(libraries::NVML)?)?;
     let version = nvml.sys_driver_version().context("NVML gives no driver version")?;
-    let (files, watched) = root.files(&version)?;
+    debug!("NVML reports driver {version}");
+
+    let (libraries, mut watched) = search_path.driver_libraries(&version)?;
+    let programs = programs::find(&root);
+    watched.extend(programs.iter().filter_map(|program| program.parent()).map(PathBuf::from));
+    // Packages put their programs here, so a change shows that more of the driver was installed.
+    watched.extend(root.on_host(Path::new("/usr/bin")));
+    watched.sort();
+    watched.dedup();
+
+    let files = DriverFiles { libraries, programs, data: data::find(&root, &version) };
     Ok(Discovery { version, files: files.pack()?, watched, ..gpus::read(&nvml)? })
+}
+
+fn load_nvml(library: &Path) -> Result<Nvml> {
+    debug!("loading NVML from {}", library.display());
+    Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
+        NvmlError::LibRmVersionMismatch => anyhow!(
+            "{} does not match the kernel's driver; reboot, or reload the driver",
+            library.display()
+        ),
+        error => anyhow!("NVML in {}: {error}; check `nvidia-smi`", library.display()),
+    })
 }

@@ -1,20 +1,24 @@
-//! A runtime's entry in an engine's file of settings.
+//! gpushim's entry among the runtimes in an engine's JSON or TOML file.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::settings::{Format, Key};
+use super::format::Format;
+use super::key::{Key, Setting};
+use crate::logging::OkOrLog;
 
+/// Where the entry is in the file. Receipts store this type.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Registration {
     pub format: Format,
-    /// The table of all runtimes, and our name in it.
+    /// The table of all runtimes.
     pub runtimes: Key,
+    /// gpushim's name in that table.
     pub name: String,
-    /// Below our entry: the key that names the program.
-    pub program: Vec<String>,
-    /// The key that names the engine's default runtime.
+    /// The key, relative to the entry, whose value is the path of the binary.
+    pub program: Key,
+    /// The key whose value is the name of the engine's default runtime.
     pub default: Key,
 }
 
@@ -23,54 +27,64 @@ impl Registration {
         self.runtimes.join(&[&self.name])
     }
 
-    fn program_in<'a>(&self, document: &'a Value) -> &'a Value {
-        self.program.iter().fold(self.entry().get(document), |value, name| &value[name])
-    }
+    /// Removes the entry from `text`, which someone has edited since the install changed the file
+    /// from `before` to `after`. Other settings that the install added, such as `version`, stay,
+    /// because the later edits may depend on them.
+    pub fn remove(&self, text: &str, before: &str, after: &str) -> Result<String> {
+        let current = self.format.parse(text)?;
+        let before = self.format.parse(before)?;
+        let after = self.format.parse(after)?;
 
-    /// Takes it out of a file that others have edited since it went from `before` to `after`. What
-    /// else the install added, such as a version, stays: their edits may rest on it.
-    pub fn withdraw(&self, text: &str, before: &str, after: &str) -> Result<String> {
-        let [now, before, after] = [text, before, after].map(|text| self.format.parse(text));
-        let (now, before, after, entry) = (now?, before?, after?, self.entry());
-        let was_new = entry.get(&before).is_null();
-        let mut settings = if was_new {
-            vec![(entry, Value::Null)]
+        let is_new_entry = self.entry().get(&before).is_null();
+        let mut settings = if is_new_entry {
+            vec![(self.entry(), Value::Null)]
         } else {
-            let keys = [&before, &after]
-                .into_iter()
-                .flat_map(|document| entry.flatten(entry.get(document)))
-                .map(|(key, _)| key);
-            keys.filter(|key| key.get(&now) == key.get(&after))
-                .map(|key| (key.clone(), key.get(&before).clone()))
-                .collect()
+            self.restore_entry(&current, &before, &after)
         };
-        // An engine will not start with a default that it does not have, whoever made it that.
-        if *self.default.get(&now) == *self.name
-            && (was_new || *self.default.get(&after) == *self.name)
-        {
+        // An engine does not start if its default runtime is missing, so the default is restored
+        // whenever the entry is removed, even if it was the user who made gpushim the default.
+        let is_default_in = |document: &Value| *self.default.get(document) == *self.name;
+        if is_default_in(&current) && (is_new_entry || is_default_in(&after)) {
             settings.push((self.default.clone(), self.default.get(&before).clone()));
         }
         let text = self.format.edit(text, &settings)?;
-        let emptied = self.runtimes.get(&before).is_null()
-            && *self.runtimes.get(&self.format.parse(&text)?) == json!({});
-        if emptied {
-            self.format.edit(&text, &[(self.runtimes.clone(), Value::Null)])
-        } else {
-            Ok(text)
+
+        let is_new_table = self.runtimes.get(&before).is_null();
+        if is_new_table && *self.runtimes.get(&self.format.parse(&text)?) == json!({}) {
+            return self.format.edit(&text, &[(self.runtimes.clone(), Value::Null)]);
         }
+        Ok(text)
     }
 
-    /// What has become of it in `text`, if it no longer works.
-    pub fn lapse(&self, text: &str, installed: &str) -> Option<&'static str> {
-        let [now, installed] =
-            [text, installed].map(|text| self.format.parse(text).unwrap_or_default());
-        let uses_systemd = |runtime: &Value| runtime["options"]["SystemdCgroup"] == true;
-        let runc = self.runtimes.join(&["runc"]).get(&now);
-        if self.program_in(&now) != self.program_in(&installed) {
-            Some("no longer names gpushim")
-        } else {
-            (!runc.is_null() && uses_systemd(runc) != uses_systemd(self.entry().get(&now)))
-                .then_some("gives gpushim and runc different cgroup drivers")
+    /// Restores an entry that the install overwrote, except for keys that have been edited since.
+    fn restore_entry(&self, current: &Value, before: &Value, after: &Value) -> Vec<Setting> {
+        let entry = self.entry();
+        let mut settings = Vec::new();
+        for document in [before, after] {
+            for (key, _) in entry.flatten(entry.get(document)) {
+                if key.get(current) == key.get(after) {
+                    let old_value = key.get(before).clone();
+                    settings.push((key, old_value));
+                }
+            }
         }
+        settings
+    }
+
+    /// If the entry that was written in `installed` no longer works in `text`, says why.
+    pub fn problem(&self, text: &str, installed: &str) -> Option<&'static str> {
+        let parse = |text| self.format.parse(text).ok_or_log("parse an engine's configuration");
+        let current = parse(text).unwrap_or_default();
+        let installed = parse(installed).unwrap_or_default();
+        let entry = self.entry().get(&current);
+        if self.program.get(entry) != self.program.get(self.entry().get(&installed)) {
+            return Some("no longer names gpushim");
+        }
+        let uses_systemd = |runtime: &Value| runtime["options"]["SystemdCgroup"] == true;
+        let runc = self.runtimes.join(&["runc"]).get(&current);
+        if !runc.is_null() && uses_systemd(runc) != uses_systemd(entry) {
+            return Some("gives gpushim and runc different cgroup drivers");
+        }
+        None
     }
 }

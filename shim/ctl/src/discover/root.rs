@@ -1,0 +1,28 @@
+//! The directory tree that the driver is installed in: `/`, or the root of a driver container.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use gpushim::rootfs::{Root, path_of};
+
+use crate::logging::OkOrLog;
+
+pub struct DriverRoot {
+    pub path: PathBuf,
+    root: Root,
+}
+
+impl DriverRoot {
+    pub fn open(path: &Path) -> Result<Self> {
+        let root = Root::open(path)
+            .with_context(|| format!("cannot open driver_root {}", path.display()))?;
+        Ok(Self { path: path.into(), root })
+    }
+
+    /// Resolves `path` inside the tree, absolute links included, and returns its path on the host.
+    pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        let resolve = || fs::read_link(path_of(&self.root.find(path)?));
+        resolve().ok_or_log(format_args!("find {} in {}", path.display(), self.path.display()))
+    }
+}

@@ -1,0 +1,151 @@
+//! The steps of `install` and `uninstall`, in order.
+
+use std::path::{self, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::args::{Args, Common};
+use super::engine::Engine;
+use super::plan::{Options, Plan};
+use super::receipt::Receipt;
+use super::report::{self, Outcome};
+use super::staging::Staging;
+use super::{detect, gather, receipts};
+use crate::logging::OkOrLog;
+use crate::output;
+
+/// An install into one engine that is ready to be written.
+struct Staged {
+    staging: Staging,
+    receipt: Receipt,
+    /// The receipt of the install that this one replaces.
+    earlier: Option<Receipt>,
+    notes: Vec<String>,
+}
+
+pub fn install(args: &Args) -> Result<()> {
+    let name = &args.name;
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    ensure!(
+        !name.is_empty() && name.chars().all(is_allowed),
+        "--name {name:?}: use letters, digits, - and _"
+    );
+    let program = gpushim::subprocess::own_path()?.with_file_name("gpushim");
+    ensure!(program.exists(), "{} is missing; keep it beside gpushimctl", program.display());
+    let program = program.to_str().context("gpushim's path is not UTF-8")?;
+    let engines = match args.common.engine {
+        Some(engine) => vec![engine],
+        None => detect::engines(),
+    };
+    ensure!(!engines.is_empty(), "found no engine to install for; name one");
+
+    // Every engine is staged before any is written, so that one invalid file changes none of them.
+    let mut installs = Vec::new();
+    for engine in engines {
+        installs.push(stage(engine, program, args)?);
+    }
+    let mut outcomes = Vec::new();
+    for staged in installs {
+        outcomes.push(Outcome::new(staged.receipt.engine, &staged.staging, staged.notes.clone())?);
+        if !args.common.dry_run {
+            write(&staged)?;
+        }
+    }
+    report::print(&outcomes, &args.common)
+}
+
+fn stage(engine: Engine, program: &str, args: &Args) -> Result<Staged> {
+    let config = match &args.common.config {
+        Some(config) => path::absolute(config)?,
+        None => path::absolute(detect::default_config(engine)?)?,
+    };
+    // An earlier install is undone first, so that the planner sees the files without it.
+    let mut staging = Staging::default();
+    let mut made_dirs = Vec::new();
+    let earlier = receipts::find(engine, &config)?;
+    if let Some(earlier) = &earlier {
+        staging.undo(&earlier.edits)?;
+        made_dirs.clone_from(&earlier.made_dirs);
+    }
+
+    // An unsupported option is an error only if the user named this engine.
+    let unsupported = engine.unsupported_option(&args.name, args.default);
+    if let Some(reason) = unsupported {
+        ensure!(args.common.engine.is_none(), "{reason}; leave it out");
+    }
+    let default = args.default && unsupported.is_none();
+    let options = Options { config: &config, program, name: &args.name, default };
+    let Plan { changes, mut notes } = gather::plan(engine, &options, &staging)
+        .with_context(|| format!("{} is left as it is", config.display()))?;
+
+    let mut edits = Vec::new();
+    for change in changes {
+        let edit = staging.apply(change)?;
+        let missing_dirs = edit.path.ancestors().skip(1).filter(|dir| !dir.exists());
+        made_dirs.extend(missing_dirs.map(PathBuf::from));
+        edits.push(edit);
+    }
+    let receipt = Receipt::new(engine, &options, edits, made_dirs);
+
+    if let Some(reason) = unsupported {
+        notes.push(format!("An option was ignored: {reason}."));
+    }
+    if let Some(earlier) = &earlier
+        && earlier.options != receipt.options
+    {
+        notes.push(format!("This replaces the earlier install, which used {}.", earlier.options));
+    }
+    Ok(Staged { staging, receipt, earlier, notes })
+}
+
+fn write(staged: &Staged) -> Result<()> {
+    receipts::save(&staged.receipt)?;
+    let written = staged.staging.write();
+    // After a failure the files may still contain the earlier install, and only the earlier
+    // receipt can undo that.
+    if written.is_err()
+        && let Some(earlier) = &staged.earlier
+    {
+        receipts::save(earlier).ok_or_log("restore the earlier receipt");
+    }
+    written
+}
+
+pub fn uninstall(args: &Common) -> Result<()> {
+    let config = args.config.as_deref().map(path::absolute).transpose()?;
+    let is_selected = |receipt: &Receipt| {
+        args.engine.is_none_or(|engine| engine == receipt.engine)
+            && config.as_ref().is_none_or(|config| *config == receipt.config)
+    };
+    // Carry on after an error, or the remaining engines would point at a program that is gone.
+    let mut outcomes = Vec::new();
+    let mut first_error = None;
+    for receipt in receipts::all()? {
+        let result = match receipt {
+            Ok(receipt) if is_selected(&receipt) => undo(&receipt, args.dry_run, &mut outcomes),
+            Ok(_) => continue,
+            Err(error) => Err(error),
+        };
+        if first_error.is_none() {
+            first_error = result.err();
+        } else {
+            result.ok_or_log("undo another install");
+        }
+    }
+    if outcomes.is_empty() && first_error.is_none() && !args.json {
+        return output::line("Nothing to undo: this user has no matching install.");
+    }
+    report::print(&outcomes, args)?;
+    first_error.map_or(Ok(()), Err)
+}
+
+fn undo(receipt: &Receipt, dry_run: bool, outcomes: &mut Vec<Outcome>) -> Result<()> {
+    let mut staging = Staging::default();
+    staging.undo(&receipt.edits)?;
+    outcomes.push(Outcome::new(receipt.engine, &staging, Vec::new())?);
+    if !dry_run {
+        staging.write()?;
+        receipts::remove(receipt)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! Reading and writing the files that an install changes.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use gpushim_cdi::files::{self, Access};
+
+use super::file::Content;
+use crate::logging::OkOrLog;
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// Follows the links in `path`, if it exists. A configuration file is often a link into a tree
+/// that another tool manages, so an install edits the target and leaves the link in place.
+pub fn resolve(path: &Path) -> PathBuf {
+    let resolved = path.canonicalize().ok_or_log(format_args!("resolve {}", path.display()));
+    resolved.unwrap_or_else(|| path.into())
+}
+
+/// Reads the file or the link at `path`. Returns `None` if there is neither.
+pub fn read(path: &Path) -> Result<Option<Content>> {
+    let read = || {
+        let metadata = match path.symlink_metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            metadata => metadata?,
+        };
+        if metadata.is_symlink() {
+            return Ok(Some(Content::Link(path.read_link()?)));
+        }
+        let bytes = files::read(path, MAX_FILE_BYTES)?;
+        let text = String::from_utf8(bytes).context("it is not UTF-8 text")?;
+        anyhow::Ok(Some(Content::File { text, mode: metadata.mode() & 0o777 }))
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Atomically replaces `path` with `content`, or removes it for `None`. A file keeps its owner.
+pub fn write(path: &Path, content: Option<&Content>) -> io::Result<()> {
+    let Some(content) = content else { return fs::remove_file(path) };
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    match content {
+        Content::File { text, mode } => {
+            let access = Access::same_as(path).unwrap_or(Access::PUBLIC);
+            files::replace(path, text.as_bytes(), access.durable(*mode))
+        }
+        Content::Link(target) => {
+            let temporary = path.with_file_name(files::draft_name());
+            symlink(target, &temporary)?;
+            fs::rename(temporary, path)
+        }
+    }
+}

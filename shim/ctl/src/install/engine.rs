@@ -1,0 +1,55 @@
+//! The container engines that gpushim can be installed into.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+/// The runtime's name in an engine, unless `--name` gives another.
+pub const DEFAULT_NAME: &str = "gpushim";
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    Docker,
+    Podman,
+    Containerd,
+    K3s,
+    Crio,
+    Enroot,
+    Slurm,
+}
+
+impl Engine {
+    /// Says which of the given options this engine does not support, if any.
+    pub fn unsupported_option(self, name: &str, default: bool) -> Option<&'static str> {
+        match self {
+            Self::Enroot | Self::Slurm if name != DEFAULT_NAME => {
+                Some("--name does not apply to enroot or Slurm")
+            }
+            Self::K3s if default => Some("--default does not apply to k3s"),
+            _ => None,
+        }
+    }
+
+    /// The command that makes the engine read its configuration again, if it needs one.
+    pub fn restart_command(self, is_root: bool) -> Option<&'static str> {
+        match self {
+            // A reload is not enough for Docker: it keeps a default runtime that has been removed.
+            Self::Docker if is_root => Some("systemctl restart docker"),
+            Self::Docker => Some("systemctl --user restart docker"),
+            Self::Containerd => Some("systemctl restart containerd"),
+            Self::K3s => Some("systemctl restart k3s (or k3s-agent)"),
+            Self::Crio => Some("systemctl restart crio"),
+            Self::Slurm => Some("systemctl restart slurmd"),
+            Self::Podman | Self::Enroot => None,
+        }
+    }
+}
+
+/// The engine's name on the command line.
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}

@@ -1,0 +1,79 @@
+//! gpushim's runtime entry for containerd's CRI plugin, which containerd and k3s both use.
+
+use serde_json::{Value, json};
+
+use super::types::Options;
+use crate::install::key::Key;
+
+pub const RUNC_SHIM: &str = "io.containerd.runc.v2";
+/// The plugin's name in a version 2 configuration.
+pub const V2_PLUGIN: &str = "io.containerd.grpc.v1.cri";
+const V3_PLUGIN: &str = "io.containerd.cri.v1.runtime";
+
+/// The annotations that containerd must pass on. A pod's author writes the pod annotations, and a
+/// device plugin writes the container annotations.
+const FORWARDED_ANNOTATIONS: [(&str, &str); 2] =
+    [("pod_annotations", "gpushim/*"), ("container_annotations", "cdi.k8s.io/*")];
+/// gpushim trusts annotations with these prefixes, so a pod's author must not be able to set them.
+const TRUSTED_PREFIXES: [&str; 2] = ["cdi.k8s.io/", "io.kubernetes."];
+
+/// The table that has `runtimes` and `default_runtime_name` in a configuration of `version`.
+pub fn section(version: u64) -> Key {
+    let plugin = if version == 2 { V2_PLUGIN } else { V3_PLUGIN };
+    Key::new(&["plugins", plugin, "containerd"])
+}
+
+/// Builds the entry from `documents`, the configuration files in the order containerd reads them.
+/// It copies the default runtime's settings, such as `SystemdCgroup`, so that pods run alike.
+pub fn runtime_entry(options: &Options, version: u64, documents: &[Value]) -> Value {
+    let section = section(version);
+    let default = section.join(&["default_runtime_name"]).last_in(documents);
+    let names = default.and_then(Value::as_str).into_iter().chain(["runc"]);
+    let uses_runc_shim =
+        |entry: &Value| entry["runtime_type"].as_str().is_none_or(|shim| shim == RUNC_SHIM);
+    let model =
+        names.filter_map(|name| existing_entry(name, version, documents)).find(uses_runc_shim);
+
+    let mut entry = model.unwrap_or(json!({}));
+    if !entry["options"].is_object() {
+        entry["options"] = json!({});
+    }
+    entry["options"]["BinaryName"] = options.program.into();
+    entry["runtime_type"] = RUNC_SHIM.into();
+    for (key, required) in FORWARDED_ANNOTATIONS {
+        let existing = section.join(&["runtimes", options.name, key]).last_in(documents);
+        let existing = existing.and_then(Value::as_array).into_iter().flatten();
+        let kept = existing
+            .filter_map(Value::as_str)
+            .filter(|pattern| *pattern != required && !can_match_trusted(pattern));
+        entry[key] = kept.chain([required]).collect();
+    }
+    entry
+}
+
+/// Whether a glob `pattern` could match an annotation with a trusted prefix.
+fn can_match_trusted(pattern: &str) -> bool {
+    let literal = pattern.split(['*', '?', '[']).next().unwrap_or_default();
+    TRUSTED_PREFIXES.iter().any(|prefix| prefix.starts_with(literal) || literal.starts_with(prefix))
+}
+
+/// The entry of runtime `name` as containerd sees it. With version 2 the last file's entry wins,
+/// and with version 3 the files are merged key by key.
+fn existing_entry(name: &str, version: u64, documents: &[Value]) -> Option<Value> {
+    let key = section(version).join(&["runtimes", name]);
+    let entries = documents.iter().map(|document| key.get(document));
+    let mut entries = entries.filter(|entry| entry.is_object()).cloned();
+    if version == 2 { entries.next_back() } else { entries.reduce(merge) }
+}
+
+fn merge(mut earlier: Value, later: Value) -> Value {
+    match later {
+        Value::Object(fields) if earlier.is_object() => {
+            for (name, value) in fields {
+                earlier[&name] = merge(earlier[&name].take(), value);
+            }
+            earlier
+        }
+        later => later,
+    }
+}

@@ -1,0 +1,65 @@
+//! Docker: a runtime in `daemon.json`, and the hook that `docker run --gpus` requires.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use gpushim::hook::toolkit::HOOK_NAME;
+use serde_json::json;
+
+use super::types::{Options, Plan};
+use crate::install::change::Change;
+use crate::install::file::Content;
+use crate::install::format::Format;
+use crate::install::key::Key;
+use crate::install::registration::Registration;
+
+pub struct Facts {
+    pub is_root: bool,
+    /// What is at `hook_path()`.
+    pub hook: Hook,
+    /// Where the caller's `PATH` finds a program with the hook's name.
+    pub hook_on_path: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hook {
+    Missing,
+    ScriptOrLink,
+    /// A file that cannot be read as text, which is taken to be NVIDIA's hook.
+    Binary,
+}
+
+/// Where an install links the name of NVIDIA's hook to gpushim. dockerd accepts `--gpus` only if
+/// it finds a program of that name when it starts.
+pub fn hook_path() -> PathBuf {
+    Path::new("/usr/local/bin").join(HOOK_NAME)
+}
+
+pub fn plan(options: &Options, facts: &Facts) -> Result<Plan> {
+    ensure!(options.name != "runc", "Docker reserves the name runc; use --default");
+    let registration = Registration {
+        format: Format::Json,
+        runtimes: Key::new(&["runtimes"]),
+        name: options.name.into(),
+        program: Key::new(&["path"]),
+        default: Key::new(&["default-runtime"]),
+    };
+    // Docker refuses a runtime that has both a path and a shim, so the shim's keys are removed.
+    let entry = json!({ "path": options.program, "runtimeType": null, "options": null });
+    let mut changes = vec![options.register(registration, &entry, Vec::new())];
+    let mut notes = vec![format!(
+        "Use it with: docker run --runtime {} --annotation gpushim/gpus=0 IMAGE",
+        options.name
+    )];
+
+    let has_hook_elsewhere = facts.hook_on_path.as_ref().is_some_and(|path| *path != hook_path());
+    if has_hook_elsewhere || facts.hook == Hook::Binary {
+        notes.push(
+            "If you remove NVIDIA's toolkit, install again so that --gpus keeps working.".into(),
+        );
+    } else if facts.is_root && facts.hook == Hook::Missing {
+        let link = Content::Link(options.program.into());
+        changes.push(Change::Replace { path: hook_path(), content: Some(link) });
+    }
+    Ok(Plan { changes, notes })
+}

@@ -1,0 +1,42 @@
+//! `gpushimctl topo`: the host's PCI tree, and the distances between its GPUs and RDMA devices.
+
+mod device;
+mod matrix;
+mod tree;
+
+use anyhow::Result;
+use gpushim::allocation::numbering::labels;
+use gpushim::node::gpu::Vendor;
+use gpushim::node::rdma::Fabric;
+use gpushim_config::Config;
+use serde_json::json;
+
+use self::device::Device;
+use crate::output;
+
+pub fn run(json: bool, config: &Config) -> Result<()> {
+    let vendor = Vendor::of_node();
+    let (gpus, driver) = vendor.read(config)?;
+    let fabric = Fabric::read(driver.as_ref(), config)?;
+    let mut devices = Vec::new();
+    for (index, gpu) in labels(&gpus).iter().zip(&gpus) {
+        devices.push(Device::of_gpu(index, gpu, &gpus, &fabric, vendor));
+    }
+    devices.extend(fabric.devices.iter().map(Device::of_rdma_device));
+    let distances = matrix::distances(&devices, vendor);
+
+    if json {
+        return output::json(
+            &json!({ "devices": devices, "matrix": distances, "topologyFile": fabric.topology }),
+        );
+    }
+    if devices.is_empty() {
+        return output::line("This host has no GPU and no RDMA device.");
+    }
+    if let Some(file) = &fabric.topology {
+        output::line(&format!("The PCI tree is from {}.", file.display()))?;
+    }
+    tree::print(&devices)?;
+    output::line("")?;
+    matrix::print(&devices, distances)
+}
