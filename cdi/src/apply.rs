@@ -1,9 +1,7 @@
-//! Applying container edits to a bundle, with the results of the CDI reference library.
+//! Applying container edits to a bundle, with the same results as the CDI reference library.
 
-use std::borrow::Cow;
-use std::collections::{BTreeMap, HashSet};
-use std::ffi::OsStr;
-use std::mem;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -11,14 +9,14 @@ use indexmap::IndexMap;
 use oci_spec::runtime as oci;
 use serde_json::value::{RawValue, to_raw_value};
 
-use crate::bundle::{Document, Env, Text, text, view};
-use crate::{ContainerEdits, DeviceNode, Hook, HookStage, Mount, NetDevice, NodeType};
+use crate::bundle::{Document, Env, view};
+use crate::spec::{ContainerEdits, DeviceNode, Hook, HookStage, Mount, NetDevice, NodeType};
 
-/// Given no environment, runc hands a hook its own, which by then can be the image's.
+/// A hook with no `env` would inherit runc's environment, which by then can be the image's.
 const DEFAULT_HOOK_ENV: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 impl ContainerEdits {
-    /// Does no I/O: each device node must have been through `DeviceNode::read_live`.
+    /// Each device node must already have its type and numbers, as nothing is read from the host.
     pub fn apply(&self, bundle: &mut Document) -> Result<()> {
         if !self.env.is_empty() {
             let mut env: Env = bundle.get(&["process", "env"])?;
@@ -39,8 +37,8 @@ impl ContainerEdits {
     }
 }
 
-impl Document<'_> {
-    /// Adds the groups that the list at `path` lacks. Root's is never added.
+impl Document {
+    /// Adds the groups that the list at `path` lacks. Group 0 is never added.
     pub fn add_groups(&mut self, path: &[&str], groups: &[u32]) -> Result<()> {
         if groups.is_empty() {
             return Ok(());
@@ -55,8 +53,8 @@ fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
         return Ok(());
     }
     let user: view::User = bundle.get(&["process", "user"])?;
-    let (mut devices, mut rules) =
-        (Vec::with_capacity(nodes.len()), Vec::with_capacity(nodes.len()));
+    let mut devices = Vec::new();
+    let mut rules = Vec::new();
     for node in nodes {
         let node_type = match node.node_type.context("a device node has no type")? {
             NodeType::Block => oci::LinuxDeviceType::B,
@@ -73,7 +71,7 @@ fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
             .set_file_mode(node.file_mode)
             .set_uid(node.uid.or(Some(user.uid).filter(|uid| *uid > 0)))
             .set_gid(node.gid.or(Some(user.gid).filter(|gid| *gid > 0)));
-        devices.push((Cow::from(&node.path), text(&device)?));
+        devices.push((node.path.clone(), to_raw_value(&device)?));
 
         if matches!(node_type, oci::LinuxDeviceType::B | oci::LinuxDeviceType::C) {
             let access = match node.permissions.as_str() {
@@ -86,7 +84,7 @@ fn add_device_nodes(bundle: &mut Document, nodes: &[DeviceNode]) -> Result<()> {
         }
     }
     let listed = bundle.list(&["linux", "devices"])?;
-    let merged = replace_by_path(mem::take(listed), "path", devices).context("linux.devices")?;
+    let merged = replace_by_path(listed, "path", devices).context("linux.devices")?;
     *listed = merged.into_iter().map(|(_, device)| device).collect();
     bundle.extend(&["linux", "resources", "devices"], rules)
 }
@@ -110,43 +108,40 @@ fn add_mounts(bundle: &mut Document, mounts: &[Mount]) -> Result<()> {
     }
     let namespaces: Vec<view::Namespace> = bundle.get(&["linux", "namespaces"])?;
     let idmap = namespaces.iter().any(|namespace| namespace.kind == "user");
-    let added = mounts
-        .iter()
-        .map(|mount| Ok((Cow::from(&mount.container_path), text(&oci_mount(mount, idmap))?)));
-    let (added, listed) = (added.collect::<Result<_>>()?, bundle.list(&["mounts"])?);
-    let mut merged = replace_by_path(mem::take(listed), "destination", added).context("mounts")?;
+    let mut added = Vec::new();
+    for mount in mounts {
+        added.push((mount.container_path.clone(), to_raw_value(&oci_mount(mount, idmap))?));
+    }
+    let listed = bundle.list(&["mounts"])?;
+    let mut merged = replace_by_path(listed, "destination", added).context("mounts")?;
     merged.sort_by_cached_key(|(destination, _)| depth(destination));
     *listed = merged.into_iter().map(|(_, mount)| mount).collect();
     Ok(())
 }
 
-/// An entry of a list, and its path in the container.
-type Placed<'path, 'text> = (Cow<'path, Path>, Text<'text>);
+/// An entry of a list in the bundle, with its path in the container.
+type Entry = (PathBuf, Box<RawValue>);
 
-/// Appends each added entry, dropping the first earlier one with the same path under `key`.
-fn replace_by_path<'path, 'text>(
-    existing: Vec<Text<'text>>,
-    key: &str,
-    added: Vec<Placed<'path, 'text>>,
-) -> Result<Vec<Placed<'path, 'text>>> {
-    let old = existing.len();
-    let mut entries = Vec::with_capacity(old + added.len());
+/// Appends each added entry, and removes the first earlier entry that has the same path. `key` is
+/// the field that holds the path.
+fn replace_by_path(existing: &[Box<RawValue>], key: &str, added: Vec<Entry>) -> Result<Vec<Entry>> {
+    let mut entries: Vec<Option<Entry>> = Vec::new();
+    // The indices of the entries that remain for each path, oldest first.
+    let mut by_path: HashMap<OsString, VecDeque<usize>> = HashMap::new();
     for entry in existing {
-        let path: PathBuf = Document::parse(&entry)?.get(&[key])?;
-        entries.push((path.into(), entry));
+        let path: PathBuf = Document::parse(entry.get())?.get(&[key])?;
+        by_path.entry(path.clone().into()).or_default().push_back(entries.len());
+        entries.push(Some((path, entry.clone())));
     }
-    entries.extend(added);
-
-    // So a path keeps its last entries: as many as it had, or one.
-    let mut room: BTreeMap<&OsStr, usize> = BTreeMap::new();
-    entries[..old].iter().for_each(|(path, _)| *room.entry(path.as_os_str()).or_default() += 1);
-    let fits = entries.iter().rev().map(|(path, _)| {
-        let room = room.entry(path.as_os_str()).or_insert(1);
-        mem::replace(room, room.saturating_sub(1)) > 0
-    });
-    let mut last_first: Vec<bool> = fits.collect();
-    entries.retain(|_| last_first.pop() == Some(true));
-    Ok(entries)
+    for (path, entry) in added {
+        let indices = by_path.entry(path.clone().into()).or_default();
+        if let Some(replaced) = indices.pop_front() {
+            entries[replaced] = None;
+        }
+        indices.push_back(entries.len());
+        entries.push(Some((path, entry)));
+    }
+    Ok(entries.into_iter().flatten().collect())
 }
 
 /// The number of slashes in the cleaned path.

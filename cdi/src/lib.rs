@@ -1,11 +1,8 @@
-//! The Container Device Interface, versions 0.3.0 to 1.1.0: spec files, the registry of them, and
-//! the edits that they make to an OCI bundle.
+//! The Container Device Interface, versions 0.3.0 to 1.1.0: the spec format, the registry of spec
+//! files, and the edits that they make to an OCI bundle. This crate does no I/O.
 
 mod apply;
 pub mod bundle;
-pub mod files;
-mod host_node;
-pub mod listing;
 mod name;
 mod parse;
 mod registry;

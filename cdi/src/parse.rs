@@ -1,10 +1,10 @@
-//! From a spec file's text to a valid `Spec`.
+//! Parsing a spec file's text into a valid `Spec`.
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::Spec;
+use crate::spec::Spec;
 
 const TEXT_AND_NESTED_FIELDS: &[&str] = &[
     "annotations",
@@ -56,8 +56,8 @@ impl Spec {
         if !value.is_object() {
             bail!("it holds no spec: expected the keys cdiVersion, kind and devices");
         }
-        loosen(&mut value)?;
-        // Keeping track of the path costs more than reading twice where there is an error.
+        normalize(&mut value)?;
+        // Tracking the path of a bad field is slow, so it is done only after a failure.
         let spec =
             Self::deserialize(&value).or_else(|_| serde_path_to_error::deserialize(&value))?;
         spec.validate()?;
@@ -74,13 +74,13 @@ fn parse_yaml(text: &str) -> Result<Value> {
     serde_saphyr::from_str_with_options(text, options).map_err(|error| anyhow!("{error}"))
 }
 
-/// The reference library takes keys in any letter case, null or "" for a missing value, and a
-/// bare number for text (`name: 0`), so files in use rely on all three.
-fn loosen(value: &mut Value) -> Result<()> {
+/// Rewrites the loose forms that the reference library accepts, and that real specs rely on: keys in
+/// any letter case, null or "" for a missing value, and a bare number for a string (`name: 0`).
+fn normalize(value: &mut Value) -> Result<()> {
     match value {
-        Value::Array(items) => items.iter_mut().try_for_each(loosen)?,
+        Value::Array(items) => items.iter_mut().try_for_each(normalize)?,
         Value::Object(fields) => {
-            let mut loosened = Map::new();
+            let mut normalized = Map::new();
             for (key, mut value) in std::mem::take(fields) {
                 let mut known = TEXT_AND_NESTED_FIELDS.iter().chain(NUMBER_AND_FLAG_FIELDS);
                 let field = known.find(|field| field.eq_ignore_ascii_case(&key)).copied();
@@ -92,13 +92,13 @@ fn loosen(value: &mut Value) -> Result<()> {
                         annotations.values_mut().for_each(make_text);
                     }
                     (Some(field), _) if NUMBER_AND_FLAG_FIELDS.contains(&field) => {}
-                    (_, value) => loosen(value)?,
+                    (_, value) => normalize(value)?,
                 }
-                if loosened.insert(field.unwrap_or(&key).to_owned(), value).is_some() {
+                if normalized.insert(field.unwrap_or(&key).to_owned(), value).is_some() {
                     bail!("the key {key:?} is given twice, in different letter case");
                 }
             }
-            *fields = loosened;
+            *fields = normalized;
         }
         scalar => make_text(scalar),
     }

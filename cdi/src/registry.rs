@@ -1,33 +1,24 @@
-//! The spec files in a list of folders, and which of them defines a name.
+//! A set of spec files, and which of them defines each device name.
 
 use std::collections::{BTreeMap, HashSet};
-use std::ffi::OsString;
 use std::fmt;
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use memchr::memmem;
 use serde::Serialize;
 
-use crate::{ContainerEdits, QualifiedName, Spec, files};
-
-const MAX_SPEC_BYTES: u64 = 16 << 20;
-
-/// `Spec::parse`, or a cache of it, for the content of the file at a path.
-type Parse = fn(&Path, &[u8]) -> Result<Spec>;
+use crate::name::QualifiedName;
+use crate::spec::{ContainerEdits, Spec};
 
 #[derive(Debug)]
 pub struct SpecFile {
     pub path: PathBuf,
     pub spec: Spec,
-    /// The folder's place in the list. A later folder wins.
-    priority: usize,
+    /// The index of the file's directory in the search list. A later directory wins.
+    pub priority: usize,
 }
 
-/// A file or folder that was left out.
+/// A file or directory that could not be read, and was skipped.
 #[derive(Debug, Serialize)]
 pub struct Problem {
     pub path: PathBuf,
@@ -45,8 +36,8 @@ impl fmt::Display for Problem {
 struct Definition {
     file: usize,
     device: usize,
-    /// Two files of one folder that both define the name. As in the reference library, that makes it
-    /// unusable, whatever a later folder says.
+    /// Two files in one directory that both define the name. As in the reference library, that makes
+    /// the name unusable, even if a later directory defines it too.
     conflict: Option<(usize, usize)>,
 }
 
@@ -59,61 +50,17 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn load_all(dirs: &[PathBuf]) -> Self {
-        Self::load_matching(dirs, |_| true, |_, bytes| Spec::parse(bytes))
+    /// An empty registry for the spec files of `dirs`, which are named in messages.
+    pub fn new(dirs: &[PathBuf]) -> Self {
+        Self { dirs: dirs.to_vec(), ..Self::default() }
     }
 
-    /// Parses only the files whose bytes mention the vendor of one of `names`.
-    pub fn load_for(dirs: &[PathBuf], names: &[QualifiedName], parse: Parse) -> Self {
-        let vendors: HashSet<&str> = names.iter().map(QualifiedName::vendor).collect();
-        if vendors.is_empty() {
-            return Self::default();
-        }
-        let finders: Vec<_> = vendors.into_iter().map(memmem::Finder::new).collect();
-        Self::load_matching(
-            dirs,
-            |bytes| finders.iter().any(|vendor| vendor.find(bytes).is_some()),
-            parse,
-        )
+    pub fn add_problem(&mut self, path: PathBuf, error: &anyhow::Error) {
+        self.problems.push(Problem { path, error: format!("{error:#}") });
     }
 
-    fn load_matching(dirs: &[PathBuf], wanted: impl Fn(&[u8]) -> bool, parse: Parse) -> Self {
-        let mut registry = Self { dirs: dirs.to_vec(), ..Self::default() };
-        for (priority, dir) in dirs.iter().enumerate() {
-            match registry.add_dir(dir, priority, &wanted, parse) {
-                Err(error) if error.kind() != ErrorKind::NotFound => {
-                    registry.problems.push(Problem { path: dir.clone(), error: error.to_string() });
-                }
-                _ => {}
-            }
-        }
-        registry
-    }
-
-    fn add_dir(
-        &mut self,
-        dir: &Path,
-        priority: usize,
-        wanted: impl Fn(&[u8]) -> bool,
-        parse: Parse,
-    ) -> io::Result<()> {
-        let (names, handle) = (candidates_in(dir)?, File::open(dir)?);
-        for name in names {
-            let bytes = files::read_in(handle.as_fd(), name.as_ref(), MAX_SPEC_BYTES);
-            // An empty file may be the one that was meant, cut short by its writer.
-            if bytes.as_ref().is_ok_and(|bytes| !wanted(bytes) && !bytes.trim_ascii().is_empty()) {
-                continue;
-            }
-            let path = dir.join(name);
-            match bytes.map_err(Into::into).and_then(|bytes| parse_file(&path, &bytes, parse)) {
-                Ok(spec) => self.add(SpecFile { path, spec, priority }),
-                Err(error) => self.problems.push(Problem { path, error: format!("{error:#}") }),
-            }
-        }
-        Ok(())
-    }
-
-    fn add(&mut self, spec_file: SpecFile) {
+    /// Files must be added in order of priority, lowest first.
+    pub fn add(&mut self, spec_file: SpecFile) {
         let file = self.files.len();
         for (device, named) in spec_file.spec.devices.iter().enumerate() {
             let name = format!("{}={}", spec_file.spec.kind, named.name);
@@ -151,7 +98,7 @@ impl Registry {
         Some((&self.files[first].path, &self.files[second].path))
     }
 
-    /// `None` if no file defines the name, and an error if two do.
+    /// The file that defines `name`: `None` if there is no such file, and an error if there are two.
     pub fn file_for(&self, name: &QualifiedName) -> Option<Result<&SpecFile>> {
         let (key, known) = self.definitions.get_key_value(&name.to_string())?;
         Some(self.file_of(key, known))
@@ -202,25 +149,4 @@ impl Registry {
         }
         reason + "; correct the name or the spec (`gpushimctl list` shows the names)"
     }
-}
-
-/// The sorted names that look like a spec's.
-fn candidates_in(dir: &Path) -> io::Result<Vec<OsString>> {
-    let is_near = |name: &OsString| {
-        let extension = Path::new(name).extension().unwrap_or_default();
-        ["json", "yaml", "yml"].iter().any(|known| extension.eq_ignore_ascii_case(known))
-    };
-    let entries = fs::read_dir(dir)?.flatten();
-    let files = entries.filter(|entry| !entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let mut names: Vec<_> = files.map(|entry| entry.file_name()).filter(is_near).collect();
-    names.sort();
-    Ok(names)
-}
-
-fn parse_file(path: &Path, bytes: &[u8], parse: Parse) -> Result<Spec> {
-    // The engines skip such a file without a word, and we must agree with them on what a name means.
-    if !path.extension().is_some_and(|extension| extension == "json" || extension == "yaml") {
-        bail!("only names that end in .json or .yaml are read; rename it");
-    }
-    parse(path, bytes)
 }

@@ -1,7 +1,7 @@
 //! The CDI format. As in the reference library, an empty string or list is the same as none.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ pub struct Spec {
     #[serde(skip_serializing_if = "is_default")]
     pub annotations: BTreeMap<String, String>,
     pub devices: Vec<Device>,
-    /// Applied once if any of the devices is.
+    /// Edits that are applied once, if any of the spec's devices is requested.
     #[serde(skip_serializing_if = "is_default")]
     pub container_edits: ContainerEdits,
 }
@@ -90,6 +90,11 @@ pub struct DeviceNode {
 }
 
 impl DeviceNode {
+    /// The path of the host's device node that this one stands for.
+    pub fn on_host(&self) -> &Path {
+        self.host_path.as_deref().unwrap_or(&self.path)
+    }
+
     pub fn is_same_device(&self, other: &Self) -> bool {
         (self.node_type, self.major, self.minor) == (other.node_type, other.major, other.minor)
     }
@@ -116,13 +121,14 @@ pub struct Mount {
     pub options: Vec<String>,
     #[serde(rename = "type", skip_serializing_if = "is_default")]
     pub fs_type: Option<String>,
-    /// In a user namespace a spec's binds are ID-mapped, which not every caller or filesystem can do.
+    /// In a user namespace, a spec's bind mounts are ID-mapped. This turns that off, because not
+    /// every caller or filesystem supports it.
     #[serde(skip)]
     pub never_idmapped: bool,
 }
 
 impl Mount {
-    /// A bind that holds no programs or devices. `access` is `ro` or `rw`.
+    /// A bind mount with `nosuid`, `nodev` and `noexec`. `access` is `ro` or `rw`.
     pub fn bind(from: impl Into<PathBuf>, to: impl Into<PathBuf>, access: &str) -> Self {
         let options = ["rbind", access, "nosuid", "nodev", "noexec", "rprivate"];
         Self {
@@ -182,7 +188,7 @@ impl HookStage {
     }
 }
 
-/// Spelled as in a bundle, so that it is written there as it stands.
+/// The field names are the same as in a bundle, so the value is copied there unchanged.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct IntelRdt {

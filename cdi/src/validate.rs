@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{ContainerEdits, Spec, name};
+use crate::name;
+use crate::spec::{ContainerEdits, Spec};
 
-/// Oldest first. Every part has one digit, so text order is version order.
+/// The supported versions, oldest first. Every part has one digit, so they compare as strings.
 const VERSIONS: [&str; 8] =
     ["0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0"];
 

@@ -4,12 +4,11 @@ use gpushim_cdi::bundle::Document;
 use serde_json::{Value, json};
 
 fn applied(bundle: Value, edits: Value) -> Result<Value> {
-    let mut edits: ContainerEdits = serde_json::from_value(edits)?;
-    edits.device_nodes.iter_mut().try_for_each(|node| node.read_live().map(drop))?;
+    let edits: ContainerEdits = serde_json::from_value(edits)?;
     let text = bundle.to_string();
     let mut document = Document::parse(&text)?;
     edits.apply(&mut document)?;
-    Ok(serde_json::from_str(&document.to_text())?)
+    Ok(serde_json::from_str(&serde_json::to_string(&document)?)?)
 }
 
 #[test]
@@ -21,7 +20,7 @@ fn a_variable_replaces_the_last_of_its_name() -> Result<()> {
 }
 
 #[test]
-fn a_node_takes_live_numbers_the_users_ids_and_a_rule() -> Result<()> {
+fn a_device_node_gets_the_users_ids_and_a_rule() -> Result<()> {
     let bundle = json!({
         "process": { "user": { "uid": 1000, "gid": 0 } },
         "linux": { "devices": [{ "path": "/dev/a", "type": "c", "major": 9, "minor": 9 }], "resources": null },
@@ -29,7 +28,7 @@ fn a_node_takes_live_numbers_the_users_ids_and_a_rule() -> Result<()> {
     let edited = applied(
         bundle,
         json!({ "deviceNodes": [
-        { "path": "/dev/a", "hostPath": "/dev/null", "type": "c", "major": 511, "minor": 7, "permissions": "rw" },
+        { "path": "/dev/a", "hostPath": "/dev/null", "type": "c", "major": 1, "minor": 3, "fileMode": 0o666, "permissions": "rw" },
         { "path": "/dev/no-such-node", "type": "b", "major": 8, "gid": 6, "permissions": "none" },
         { "path": "/dev/no-such-pipe", "type": "p" },
     ] }),
@@ -45,18 +44,6 @@ fn a_node_takes_live_numbers_the_users_ids_and_a_rule() -> Result<()> {
     ]);
     assert_eq!(edited["linux"], json!({ "devices": devices, "resources": { "devices": rules } }));
     Ok(())
-}
-
-#[test]
-fn a_node_that_cannot_be_completed_is_an_error() {
-    for (node, expected) in [
-        (json!({ "path": "/dev/no-such-node" }), "/dev/no-such-node: no device node there"),
-        (json!({ "path": "/" }), "not a device node"),
-        (json!({ "path": "/dev/null", "type": "b" }), "another type"),
-    ] {
-        let error = applied(json!({}), json!({ "deviceNodes": [node] })).unwrap_err();
-        assert!(format!("{error:#}").contains(expected), "{error:#}");
-    }
 }
 
 #[test]

@@ -130,6 +130,7 @@ proptest! {
 }
 
 #[test]
+#[expect(clippy::disallowed_methods, reason = "only the test reads files")]
 fn the_packaged_examples_are_valid() {
     let examples =
         std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/cdi")).unwrap();

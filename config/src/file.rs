@@ -1,15 +1,14 @@
-//! `config.toml`.
+//! The contents of `config.toml`, with its defaults and checks.
 
-use std::env;
-use std::fs::File;
-use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::Deserialize;
 use toml::de::DeTable;
 
-use crate::{Glob, Network, Permission, Rdma};
+use crate::glob::Glob;
+use crate::network::Network;
+use crate::values::{Permission, Rdma};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,6 +20,8 @@ pub struct Config {
     pub cdi_dirs: Vec<PathBuf>,
     pub cni_dirs: Vec<PathBuf>,
     pub driver_root: PathBuf,
+    /// The seconds that discovery through NVML may take.
+    pub discovery_timeout: u64,
     pub defaults: Defaults,
     pub mps: MpsDaemon,
     pub rdma: RdmaOffer,
@@ -50,11 +51,12 @@ impl Default for MpsDaemon {
     }
 }
 
+/// The RDMA devices that containers may be given.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RdmaOffer {
     pub devices: Vec<Glob>,
-    /// NCCL's description of a PCI tree that the hypervisor hides.
+    /// An NCCL topology file, for a virtual machine whose hypervisor hides the real PCI tree.
     pub topology: Option<PathBuf>,
 }
 
@@ -67,6 +69,7 @@ pub struct Kubernetes {
     pub grants: Vec<Grant>,
 }
 
+/// What the pods of some namespaces may ask for beyond their allocation.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Grant {
@@ -83,6 +86,8 @@ impl Default for Config {
             cdi_dirs: paths(&["/etc/cdi", "/var/run/cdi"]),
             cni_dirs: paths(&["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"]),
             driver_root: "/".into(),
+            // NVML can take tens of seconds to wake eight GPUs that are not in persistence mode.
+            discovery_timeout: 60,
             defaults: Defaults::default(),
             mps: MpsDaemon::default(),
             rdma: RdmaOffer::default(),
@@ -119,39 +124,16 @@ impl Kubernetes {
         let includes =
             |globs: &[Glob]| globs.iter().any(|glob| glob.matches_ignoring_case(namespace));
         let granted = self.grants.iter().filter(|grant| includes(&grant.namespaces));
-        let system = includes(&self.system_namespaces).then_some(Permission::Gpus);
-        granted.flat_map(|grant| grant.allow.iter().copied()).chain(system).collect()
-    }
-}
-
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    const MAX_BYTES: u64 = 1 << 20;
-    let mut bytes = Vec::with_capacity(2048);
-    match File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
-        true => Err(io::Error::other("it is over the limit of 1 MiB")),
-        false => Ok(bytes),
+        let mut permissions: Vec<_> = granted.flat_map(|grant| grant.allow.clone()).collect();
+        if includes(&self.system_namespaces) {
+            permissions.push(Permission::Gpus);
+        }
+        permissions
     }
 }
 
 impl Config {
-    const DEFAULT_PATH: &str = "/etc/gpushim/config.toml";
-
-    fn locate() -> PathBuf {
-        let named = env::var_os("GPUSHIM_CONFIG").filter(|path| !path.is_empty());
-        named.map_or_else(|| Self::DEFAULT_PATH.into(), PathBuf::from)
-    }
-
-    pub fn load() -> Result<Self> {
-        let path = Self::locate();
-        let config = match read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
-            bytes => {
-                bytes.map_err(Into::into).and_then(|bytes| Self::parse(str::from_utf8(&bytes)?))
-            }
-        };
-        let config = config.with_context(|| path.display().to_string())?;
-        Ok(Self { path, ..config })
-    }
+    pub const DEFAULT_PATH: &str = "/etc/gpushim/config.toml";
 
     pub fn parse(text: &str) -> Result<Self> {
         let config: Self = toml::from_str(text).map_err(|error| {
@@ -162,14 +144,8 @@ impl Config {
         Ok(config)
     }
 
-    /// The defaults, with whatever `runtimes` can still be read from a broken file: a container
-    /// can only be stopped by the runtime that started it.
-    pub fn salvage() -> Self {
-        let path = Self::locate();
-        let bytes = read(&path).unwrap_or_default();
-        Self { path, ..Self::salvage_from(&String::from_utf8_lossy(&bytes)) }
-    }
-
+    /// Returns the defaults, with any `runtimes` that can still be read from a broken file. That key
+    /// matters most, because only the runtime that started a container can stop it.
     pub fn salvage_from(text: &str) -> Self {
         let (table, _errors) = DeTable::parse_recoverable(text);
         let listed = table.get_ref().get("runtimes").and_then(|value| value.get_ref().as_array());
@@ -178,13 +154,18 @@ impl Config {
         if config.validate().is_ok() { config } else { Self::default() }
     }
 
-    /// The entry that offers `interface`, if one does.
+    /// The first `[[network]]` entry that offers `interface` to containers.
     pub fn network_for(&self, interface: &str) -> Option<&Network> {
         self.networks.iter().find(|listed| listed.interface.matches(interface))
     }
 
-    /// Engines start us in the bundle's folder, where a relative path must never be looked up.
+    /// Paths must be absolute, because engines start gpushim in the bundle's directory, where a
+    /// relative path would name a file that the bundle's owner controls.
     fn validate(&self) -> Result<()> {
+        ensure!(
+            (1..=3600).contains(&self.discovery_timeout),
+            "discovery_timeout must be from 1 to 3600 seconds"
+        );
         ensure!(!self.runtimes.is_empty(), "runtimes is empty; list one, such as \"runc\"");
         for runtime in &self.runtimes {
             ensure!(
@@ -192,7 +173,7 @@ impl Config {
                 "runtimes: {runtime:?} must be a plain name or an absolute path"
             );
         }
-        let folders = [
+        let keys = [
             ("cdi_dirs", self.cdi_dirs.as_slice()),
             ("cni_dirs", &self.cni_dirs),
             ("driver_root", std::slice::from_ref(&self.driver_root)),
@@ -201,7 +182,7 @@ impl Config {
             ("topology", self.rdma.topology.as_slice()),
             ("kubelet_dir", std::slice::from_ref(&self.kubernetes.kubelet_dir)),
         ];
-        for (key, paths) in folders {
+        for (key, paths) in keys {
             for path in paths {
                 ensure!(path.is_absolute(), "{key}: {path:?} must be an absolute path");
             }

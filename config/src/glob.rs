@@ -1,3 +1,5 @@
+//! Name patterns in the configuration.
+
 use std::convert::Infallible;
 use std::fmt;
 use std::str::FromStr;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Error, Result, bail, ensure};
 
-use crate::PciAddress;
+use crate::pci::PciAddress;
 use crate::words::{Choice, choose, suggestion};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -97,10 +97,10 @@ impl FromStr for GpuSelector {
         }
 
         let uuid = word.strip_prefix("gpu-").unwrap_or(word);
+        // "1-" and "0-1-2" are mistyped ranges, and must not match the start of a UUID by chance.
+        let is_mistyped_range = uuid == word && word.contains('-') && first.len() != 8;
         ensure!(
-            is_uuid_prefix(uuid)
-                // A bare "1-" or "0-1-2" is a slip in a range, and must not pick a GPU by luck.
-                && (uuid != word || !word.contains('-') || first.len() == 8),
+            is_uuid_prefix(uuid) && !is_mistyped_range,
             "{word:?} names no GPU; {}use \"all\", \"none\", or indices, ranges, UUIDs and PCI \
              addresses from `gpushimctl list`",
             suggestion(word, ["all", "none"])

@@ -1,14 +1,15 @@
-//! `[[network]]`: a host interface that containers may have a child of.
+//! `[[network]]`: a host interface that containers may get a child link of.
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use ipnet::Ipv4Net;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Glob, LinkMode};
+use crate::glob::Glob;
+use crate::values::LinkMode;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "NetworkEntry")]
 pub struct Network {
     pub interface: Glob,
     pub mode: LinkMode,
@@ -17,15 +18,16 @@ pub struct Network {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Addresses {
-    /// Each node hands out its own slice.
+    /// Each host leases addresses from a different slice of this subnet.
     Subnet(Ipv4Net),
     /// A CNI IPAM plugin, and the whole `ipam` object that it is given.
     Ipam { plugin: String, settings: Map<String, Value> },
 }
 
+/// A `[[network]]` entry as it is written, before its keys are checked against each other.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct NetworkEntry {
     interface: Glob,
     #[serde(default)]
     mode: LinkMode,
@@ -33,10 +35,10 @@ struct Written {
     ipam: Option<Map<String, Value>>,
 }
 
-impl TryFrom<Written> for Network {
+impl TryFrom<NetworkEntry> for Network {
     type Error = Error;
 
-    fn try_from(Written { interface, mode, subnet, ipam }: Written) -> Result<Self> {
+    fn try_from(NetworkEntry { interface, mode, subnet, ipam }: NetworkEntry) -> Result<Self> {
         let addresses = match (subnet, ipam) {
             (Some(text), None) => Addresses::Subnet(parse_subnet(&text)?),
             (None, Some(mut settings)) => {

@@ -1,10 +1,12 @@
+//! PCI addresses.
+
 use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
 use serde::{Serialize, Serializer};
 
-/// A PCI function's address. The order of these is "PCI order".
+/// A PCI function's address. Sorting by address gives what the manual calls PCI order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PciAddress {
     domain: u32,
@@ -14,7 +16,7 @@ pub struct PciAddress {
 }
 
 impl PciAddress {
-    /// From the 16 bits of bus, device and function that the hardware itself uses.
+    /// Builds an address from a routing ID, which packs bus, device and function into 16 bits.
     pub fn from_routing_id(domain: u32, id: u16) -> Self {
         let [bus, slot] = id.to_be_bytes();
         Self { domain, bus, device: slot >> 3, function: slot & 7 }
@@ -26,8 +28,8 @@ impl PciAddress {
 
     pub fn parse(text: &str) -> Option<Self> {
         let hex = |digits: &str| {
-            let plain = digits.bytes().all(|b| b.is_ascii_hexdigit());
-            u32::from_str_radix(digits, 16).ok().filter(|_| plain)
+            // `from_str_radix` would also accept a sign.
+            if digits.starts_with('+') { None } else { u32::from_str_radix(digits, 16).ok() }
         };
         let byte = |digits, max| u8::try_from(hex(digits)?).ok().filter(|value| *value <= max);
         let (slot, function) = text.split_once('.')?;

@@ -6,7 +6,7 @@ use anyhow::{Error, Result, ensure};
 
 use crate::words::{Choice, choose, keyword};
 
-/// The GPUs that a container may reach over CUDA IPC, beside its own.
+/// The GPUs that a container may reach over CUDA IPC, in addition to its own GPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Peers {
     #[default]
@@ -29,7 +29,7 @@ pub enum Rdma {
     None,
     Nearest,
     All,
-    /// `Nearest` where that can work, and nothing elsewhere.
+    /// The same as `Nearest` on a host where that can work, and as `None` on any other.
     Auto,
     /// Device names, in lower case.
     Named(Vec<String>),
@@ -101,7 +101,7 @@ impl FromStr for Mps {
 pub enum LinkMode {
     #[default]
     Macvlan,
-    /// For a switch or a cloud that allows one MAC address a port.
+    /// For a switch or a cloud that allows only one MAC address on each port.
     Ipvlan,
 }
 

@@ -23,9 +23,9 @@ pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> 
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
-/// `did you mean "x"? ` for the candidate nearest to a likely typo, else nothing.
+/// Returns `did you mean "x"? ` if `word` looks like a misspelling of a candidate, else "".
 pub fn suggestion<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
-    // No real name is this long, and the distance costs the product of the two lengths.
+    // The edit distance takes time in proportion to both lengths, and no real name is this long.
     let word: String = word.chars().take(128).flat_map(char::to_lowercase).collect();
     candidates
         .into_iter()

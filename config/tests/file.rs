@@ -55,6 +55,7 @@ fn a_file_saved_on_windows_or_typed_loosely_reads_the_same() {
 fn a_fault_is_named_with_its_line() {
     for (text, expected) in [
         ("\nruntime = []", "line 2: unknown field `runtime`, expected one of `runtimes`"),
+        ("discovery_timeout = 0", "from 1 to 3600"),
         ("runtimes = []", "runtimes is empty"),
         ("runtimes = ['bin/runc']", "plain name or an absolute path"),
         ("cdi_dirs = ['cdi']", "cdi_dirs: \"cdi\" must be an absolute path"),

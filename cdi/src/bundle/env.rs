@@ -1,13 +1,15 @@
-use std::collections::BTreeMap;
+//! A process's environment, as a bundle lists it.
+
+use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-/// A process's `NAME=VALUE` entries. Where a name repeats, the last one counts.
+/// `NAME=VALUE` entries. Where a name repeats, the last entry counts.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Env(pub Vec<String>);
 
 impl Env {
-    /// An entry's name and value.
+    /// Splits an entry into its name and value.
     pub fn split(entry: &str) -> (&str, &str) {
         entry.split_once('=').unwrap_or((entry, ""))
     }
@@ -20,19 +22,13 @@ impl Env {
         entries.iter().rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     }
 
-    /// Overwrites each name's entry where it stands, or appends one.
+    /// Sets each of `entries`, overwriting the last entry of the same name or else appending it.
     pub fn set_all(&mut self, entries: &[String]) {
-        let mut places: BTreeMap<&str, Option<usize>> =
-            entries.iter().map(|entry| (Self::split(entry).0, None)).collect();
-        for (place, entry) in self.0.iter().enumerate() {
-            if let Some(found) = places.get_mut(Self::split(entry).0) {
-                *found = Some(place);
-            }
-        }
+        let names = self.0.iter().map(|entry| Self::split(entry).0.to_owned());
+        let mut indices: HashMap<String, usize> = names.zip(0..).collect();
         for entry in entries {
-            let place =
-                *places.entry(Self::split(entry).0).or_default().get_or_insert(self.0.len());
-            match self.0.get_mut(place) {
+            let index = *indices.entry(Self::split(entry).0.into()).or_insert(self.0.len());
+            match self.0.get_mut(index) {
                 Some(existing) => existing.clone_from(entry),
                 None => self.0.push(entry.clone()),
             }

@@ -2,12 +2,10 @@
 
 mod document;
 mod env;
-mod file;
 mod revert;
 pub mod view;
 
-pub(crate) use document::text;
-pub use document::{Document, Text};
+pub use document::Document;
 pub use env::Env;
-pub use file::{Bundle, MAX_CONFIG_BYTES};
+pub use revert::revert;
 pub use view::View;

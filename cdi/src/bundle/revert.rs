@@ -1,4 +1,4 @@
-//! Taking our edit back out of a `config.json` that someone has changed since.
+//! Undoing an edit of a `config.json` while keeping the changes that someone has made since.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,12 +6,13 @@ use indexmap::IndexMap;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Result, Value, from_str};
 
-use super::Env;
+use super::env::Env;
 
 type Object<'a> = IndexMap<String, &'a RawValue>;
 
-/// `current` without the difference between `original` and `edited`. `None` is an absent value.
-pub(super) fn revert(
+/// Returns `current` with the change from `original` to `edited` undone. `None` stands for a field
+/// that is absent.
+pub fn revert(
     current: &RawValue,
     edited: &RawValue,
     original: Option<&RawValue>,
@@ -59,7 +60,7 @@ fn revert_list<'a>(
 ) -> Vec<&'a RawValue> {
     let added = without(&edited, &original);
     let mut kept = without(&current, &added);
-    // What we replaced comes back only where our replacement was still standing.
+    // An entry that the edit replaced is restored only if its replacement was still in the list.
     let withdrawn = without(&current, &kept);
     let vacated: HashSet<_> = withdrawn.iter().filter_map(|(item, _)| identity(item)).collect();
     let replaced = without(&original, &edited).into_iter();
@@ -67,7 +68,7 @@ fn revert_list<'a>(
     kept.into_iter().map(|(_, raw)| raw).collect()
 }
 
-/// `list` less one occurrence, the last, of each of `removed`.
+/// Returns `list` without the last occurrence of each item of `removed`.
 fn without<'a>(list: &[Item<'a>], removed: &[Item<'a>]) -> Vec<Item<'a>> {
     let mut counts: HashMap<&Value, usize> = HashMap::new();
     for (item, _) in removed {
@@ -85,7 +86,7 @@ fn without<'a>(list: &[Item<'a>], removed: &[Item<'a>]) -> Vec<Item<'a>> {
     kept
 }
 
-/// What makes one entry the replacement of another: a variable's name, or a path.
+/// The key by which one list entry replaces another: a variable's name, or a path.
 fn identity(item: &Value) -> Option<&str> {
     match item {
         Value::String(entry) => Some(Env::split(entry).0),

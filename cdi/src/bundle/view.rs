@@ -1,14 +1,17 @@
 //! The parts of `config.json` that decisions depend on. Unknown fields and values are ignored,
 //! and null is the same as missing, as it is for the engines.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+use serde_json::value::RawValue;
 
-use super::Env;
+use super::document::Document;
+use super::env::Env;
+use crate::spec::HookStage;
 
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     input: D,
@@ -106,16 +109,32 @@ lenient! {
     }
 }
 
-/// As in Go, a string need not be UTF-8. The strict check is many times quicker, so it comes first.
-pub fn text_of(json: &[u8]) -> Cow<'_, str> {
-    str::from_utf8(json).map_or_else(|_| String::from_utf8_lossy(json), Cow::from)
-}
-
 impl View {
+    /// As in runc, strings need not be valid UTF-8.
     pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
         // serde would also read a struct from a list.
         ensure!(bytes.trim_ascii_start().starts_with(b"{"), "it does not start with a JSON object");
-        Ok(serde_json::from_str(&text_of(bytes))?)
+        Ok(serde_json::from_str(&String::from_utf8_lossy(bytes))?)
+    }
+
+    /// Reads only the annotations and the environment, skipping whatever is not a string.
+    ///
+    /// runc accepts some files that `parse` refuses, such as one with text after the object. This is
+    /// enough to tell whether such a file holds a request. Returns `None` if it is no JSON object.
+    pub fn salvage(bytes: &[u8]) -> Option<Self> {
+        let text = String::from_utf8_lossy(bytes);
+        let first_value = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(&text));
+        let mut document = Document::parse(first_value.ok()?.get()).ok()?;
+        let annotations: BTreeMap<String, Value> =
+            document.get(&["annotations"]).unwrap_or_default();
+        let env: Vec<Value> = document.get(&["process", "env"]).unwrap_or_default();
+
+        let mut view = Self::default();
+        for (key, value) in annotations {
+            view.annotations.insert(key, value.as_str().unwrap_or_default().into());
+        }
+        view.process.env = Env(env.iter().filter_map(Value::as_str).map(String::from).collect());
+        Some(view)
     }
 
     /// The mount that ends up on top at `destination`.
@@ -139,8 +158,8 @@ impl Mount {
 }
 
 impl Hooks {
-    pub fn at(&self, stage: crate::HookStage) -> &[Hook] {
-        use crate::HookStage::*;
+    pub fn at(&self, stage: HookStage) -> &[Hook] {
+        use HookStage::*;
         match stage {
             Prestart => &self.prestart,
             CreateRuntime => &self.create_runtime,

@@ -152,7 +152,7 @@ fn the_driver_is_installed_where_the_hook_may_start_no_thread() {
         bundle.wrap_hook("createContainer", &["/usr/bin/strace", "-o/run/trace", refuse])?;
         let report: Report = bundle.command("runc run").succeed()?.parse()?;
         assert_eq!(report.cuda, uuids(Pairs4, &[0]));
-        assert_has(&fs::read_to_string("/run/trace")?, "exited with 0");
+        assert_has(&fs::read_to_string("/run/trace")?, "INJECTED");
         Ok(())
     });
 }
@@ -181,9 +181,10 @@ fn a_hook_waits_for_the_state_unless_its_output_is_piped_as_by_runc() {
         };
         let (mut by_crun, mut by_runc) = (hook(Stdio::null())?, hook(Stdio::piped())?);
         wait_until("runc's hook has ended", || by_runc.try_wait().is_ok_and(|end| end.is_some()))?;
-        let status = format!("/proc/{}/status", by_crun.id());
+        let calls = format!("/proc/{}/syscall", by_crun.id());
+        let reading = format!("{} 0x0 ", nix::libc::SYS_read);
         wait_until("crun's hook waits for its input", || {
-            fs::read_to_string(&status).is_ok_and(|status| status.contains("(sleeping)"))
+            fs::read_to_string(&calls).is_ok_and(|call| call.starts_with(&reading))
         })?;
         assert!(!by_crun.wait()?.success());
         Ok(())

@@ -150,7 +150,9 @@ fn a_discovery_that_hangs_is_given_up() {
         write_program("/run/hang", "#!/bin/sh\nexec /bin/sleep 600")?;
         bind("/run/hang", CTL)?;
         let bundle = asking(REQUEST)?;
-        assert_refused(&bundle, "did not finish in 60 s")?;
+        configure("discovery_timeout = 1")?;
+        assert_refused(&bundle, "did not finish in 1 s")?;
+        configure("")?;
         nix::mount::umount2(CTL, nix::mount::MntFlags::MNT_DETACH)?;
         remains(&bundle).map(drop)
     });

@@ -211,7 +211,7 @@ fn a_hostile_image_changes_nothing_outside_and_hangs_nothing() {
                 ),
                 Err(error) => {
                     assert!(["etc", "etc/ld.so.cache"].contains(path), "{path}: {damage}: {error}");
-                    assert_has(&error.to_string(), "/etc must be a folder of the image");
+                    assert_has(&error.to_string(), "/etc must be a directory inside the image");
                 }
             }
             assert_eq!(tree(&outside)?, before, "{path}: {damage}");

@@ -84,11 +84,11 @@ fn a_pod_gets_its_allocation_and_nothing_beyond() {
         let refused = [
             (
                 Pod::new("variable", &[with_env(container("main", 1), uuid)]),
-                "by the kubelet's record, this container holds 1 GPU",
+                "by the kubelet's checkpoint, this container holds 1 GPU",
             ),
             (
                 plain("annotation").annotate("gpushim/gpus", uuid),
-                "by the kubelet's record, this container holds none",
+                "by the kubelet's checkpoint, this container holds none",
             ),
             (
                 Pod::new(

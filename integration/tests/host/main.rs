@@ -21,6 +21,7 @@ mod inspect;
 mod install;
 mod kubernetes;
 mod leaks;
+mod log;
 mod mig;
 mod mps;
 mod nesting;

@@ -116,7 +116,6 @@ fn assert_a_start_carries_out_the_plan(bundle: &Bundle, case: &str) -> Result<()
 }
 
 #[test]
-#[ignore = "the commands that report still repair the host"]
 fn only_a_start_loads_a_module_or_makes_a_device_node() {
     on_host(Mig4, || {
         let running = asking("gpus=0")?;

@@ -42,7 +42,7 @@ fn a_bad_request_gives_one_line_with_the_remedy() {
 fn a_host_without_the_hardware_says_so() {
     on_host(Plain, || {
         assert_refused(&asking("gpus=all")?, "no NVIDIA driver is loaded")?;
-        assert_refused(&asking("rdma=nearest")?, "this node has no RDMA device")?;
+        assert_refused(&asking("rdma=nearest")?, "this host has no RDMA device")?;
         assert_eq!(asking("rdma=auto")?.probe()?.open, [""; 0]);
         Ok(())
     });
@@ -72,7 +72,7 @@ fn a_bad_bundle_gives_one_line() {
         write(bundle.config_path(), good)?;
         bind(&bundle.dir, &bundle.dir)?;
         run(&format!("mount -o remount,bind,ro {}", bundle.dir.display()))?;
-        assert_refused(&bundle, "the bundle's folder must be writable")?;
+        assert_refused(&bundle, "the bundle's directory must be writable")?;
         assert_eq!(names("/run/gpushim/containers"), [""; 0]);
         Ok(())
     });

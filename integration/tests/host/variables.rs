@@ -15,7 +15,7 @@ fn each_companion_variable_adds_its_device_nodes() {
     on_host(Pairs4, || {
         let plain = with("NVIDIA_GDS=disabled")?.probe()?.open;
         let stderr = with("NVIDIA_GDS=enabled")?.command("gpushim run").output()?.stderr;
-        assert_has(&String::from_utf8(stderr)?, "NVIDIA_GDS=enabled: this node has no such device");
+        assert_has(&String::from_utf8(stderr)?, "NVIDIA_GDS=enabled: this host has no such device");
 
         for (name, major, minor) in [
             ("nvidia-fs0", 123, 0),

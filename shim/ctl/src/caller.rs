@@ -4,7 +4,8 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use gpushim::sys::{in_user_namespace, programs_in};
+use gpushim_host::system::files::programs_in;
+use gpushim_host::system::privileges::in_user_namespace;
 
 /// Whether the caller is root on the host, and not merely in a user namespace.
 pub fn is_root() -> bool {

@@ -1,14 +1,21 @@
-//! `gpushimctl explain`: the plan that `create` would follow.
+//! `gpushimctl explain`: the plan that `create` would follow, with the reason for each choice.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use gpushim::command::Runtime;
-use gpushim::command::line::CommandLine;
-use gpushim::container::Container;
-use gpushim::plan::Plan;
-use gpushim::resolve;
+use gpushim_cdi::bundle::View;
 use gpushim_config::{Config, words};
+use gpushim_core::container::Container;
+use gpushim_core::lower::{Adjustments, Target, lower};
+use gpushim_core::plan::Plan;
+use gpushim_core::start::Start;
+use gpushim_host::bundle::Bundle;
+use gpushim_host::log::PassOver;
+use gpushim_host::runtime::Runtime;
+use gpushim_host::state::ContainerStore;
+use gpushim_host::system::subprocess::sibling_program;
+use gpushim_host::{caller, resolve};
+use serde::Serialize;
 use serde_json::json;
 
 use crate::output;
@@ -16,22 +23,22 @@ use crate::output;
 #[derive(clap::Args)]
 #[command(arg_required_else_help = true, after_help = EXAMPLES)]
 pub struct Args {
-    /// An OCI bundle's folder. The flags below take the place of its annotations.
+    /// An OCI bundle's directory. The flags below override its annotations.
     #[arg(long, short, value_name = "DIR")]
     bundle: Option<PathBuf>,
-    /// all, none, or indices, ranges, UUIDs and PCI addresses.
+    /// The own GPUs: all, none, or indices, ranges, UUIDs and PCI addresses.
     #[arg(long)]
     gpus: Option<String>,
-    /// none, nvlink or all.
+    /// The peers: none, nvlink or all.
     #[arg(long)]
     peers: Option<String>,
-    /// none, nearest, all, auto, or device names.
+    /// The RDMA devices: none, nearest, all, auto, or device names.
     #[arg(long)]
     rdma: Option<String>,
-    /// none, nearest, or interface names.
+    /// The host interfaces: none, nearest, or interface names.
     #[arg(long)]
     net: Option<String>,
-    /// on or off.
+    /// Whether to use the host's MPS daemon: on or off.
     #[arg(long)]
     mps: Option<String>,
     /// Assume the host's network namespace, as with `docker run --network host`.
@@ -46,9 +53,16 @@ const EXAMPLES: &str = "Examples:
   gpushimctl explain --gpus 0,1 --peers nvlink --rdma nearest
   gpushimctl explain --bundle ./bundle --json";
 
+#[derive(Serialize)]
+struct Explanation<'a> {
+    #[serde(flatten)]
+    plan: &'a Plan,
+    adjustments: &'a Adjustments,
+}
+
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let mut container = match &args.bundle {
-        Some(dir) => Container::open(dir)?,
+        Some(dir) => Bundle::open(dir)?.container,
         None => typical_container(args.host_network)?,
     };
     let flags = [
@@ -65,14 +79,29 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             annotations.insert(key, value.clone());
         }
     }
-    let plan = resolve(&container, config)?.unwrap_or_default();
-    if let Ok(runtime) = Runtime::find(&CommandLine::default(), config) {
-        runtime.check(&plan)?;
+    let plan = resolve::preview(&Start::new(&container, &caller::current(), config))?;
+    let target = Target::Bundle {
+        container: &container,
+        config: &container.dir.join("config.json"),
+        program: &sibling_program("gpushim")?,
+        state: &ContainerStore::under(None)?.location,
+    };
+    let adjustments = lower(&plan, target)?;
+    if let Some(runtime) = Runtime::find(None, config).pass_over("cannot check the runtime") {
+        runtime.check_supports(&adjustments.edits)?;
     }
-    if args.json { output::json(&plan) } else { print(&plan) }
+    if args.json {
+        return output::json(&Explanation { plan: &plan, adjustments: &adjustments });
+    }
+    print_decisions(&plan)?;
+    print_adjustments(&adjustments)?;
+    if plan.changes_nothing() {
+        output::line("Nothing would be added, and the bundle would stay as it is.")?;
+    }
+    Ok(())
 }
 
-/// A container as the engines make it by default.
+/// A container as the engines describe it by default.
 pub fn typical_container(host_network: bool) -> Result<Container> {
     let bundle = json!({
         "root": { "path": "rootfs" },
@@ -85,33 +114,46 @@ pub fn typical_container(host_network: bool) -> Result<Container> {
             "resources": { "devices": [{ "allow": false, "access": "rwm" }] },
         },
     });
-    Container::new(serde_json::from_value(bundle)?, Path::new("/nonexistent"))
+    let bundle: View = serde_json::from_value(bundle)?;
+    Ok(Container::new(bundle, Path::new("/nonexistent")))
 }
 
-fn print(plan: &Plan) -> Result<()> {
+fn print_decisions(plan: &Plan) -> Result<()> {
+    print_section("a start would first", &words::join(&plan.preparation, ", "))?;
     for decision in &plan.decisions {
         let warning = if decision.warning { "warning: " } else { "" };
-        output::line(&format!("{warning}{}", decision.subject))?;
-        output::line(&format!("    {}", decision.reason))?;
+        print_section(&format!("{warning}{}", decision.subject), &decision.reason)?;
     }
-    let edits = &plan.edits;
-    let added = [
-        (
-            "device nodes",
-            words::join(edits.device_nodes.iter().map(|node| node.path.display()), " "),
-        ),
-        (
-            "mounts",
-            words::join(edits.mounts.iter().map(|mount| mount.container_path.display()), " "),
-        ),
-        ("hooks", words::join(edits.hooks.iter().map(|hook| hook.path.display()), " ")),
-    ];
-    for (title, paths) in added.iter().filter(|(_, paths)| !paths.is_empty()) {
+    Ok(())
+}
+
+fn print_adjustments(adjustments: &Adjustments) -> Result<()> {
+    let Adjustments {
+        edits,
+        // Each of these has a decision, which is printed with its reason.
+        driver: _,
+        memlock: _,
+        shm_size: _,
+        visibility: _,
+        unset_env: _,
+        drops_toolkit_hook: _,
+    } = adjustments;
+    let nodes = edits.device_nodes.iter().map(|node| node.path.display());
+    let mounts = edits.mounts.iter().map(|mount| mount.container_path.display());
+    let hooks = edits
+        .hooks
+        .iter()
+        .map(|hook| format!("{} ({})", hook.path.display(), hook.hook_name.key()));
+    print_section("device nodes", &words::join(nodes, " "))?;
+    print_section("mounts", &words::join(mounts, " "))?;
+    print_section("hooks", &words::join(hooks, ", "))
+}
+
+/// A section with no text is left out.
+fn print_section(title: &str, text: &str) -> Result<()> {
+    if !text.is_empty() {
         output::line(title)?;
-        output::line(&format!("    {paths}"))?;
-    }
-    if plan.changes_nothing() {
-        output::line("Nothing would be added, and the bundle would stay as it is.")?;
+        output::line(&format!("    {text}"))?;
     }
     Ok(())
 }

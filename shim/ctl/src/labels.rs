@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use gpushim::node::gpu::Vendor;
-use gpushim::node::rdma::{Fabric, LinkLayer};
-use gpushim::plan::pairing::pair;
-use gpushim::plan::usable_rdma;
 use gpushim_config::Config;
+use gpushim_core::facts::gpu::Inventory;
+use gpushim_core::facts::rdma::{Fabric, LinkLayer};
+use gpushim_core::plan::pairing::pair;
+use gpushim_host::probe;
 
 use crate::output;
 
@@ -41,24 +41,24 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 }
 
 fn read(config: &Config) -> Result<Vec<(&'static str, String)>> {
-    let vendor = Vendor::of_node();
-    let (gpus, driver) = vendor.read(config)?;
+    let vendor = probe::gpus::default_vendor();
+    let Inventory { gpus, driver, .. } = probe::gpus::inventory(vendor, config)?;
     let mut labels = Vec::new();
     if let (Some(first), Some(driver)) = (gpus.first(), &driver) {
-        if vendor == Vendor::Nvidia {
-            labels.push(("nvidia.com/gpu.present", "true".into()));
+        if let Some(label) = vendor.table().presence_label {
+            labels.push((label, "true".into()));
         }
-        let model = first.facts.model.split(" MIG").next().unwrap_or_default();
+        let model = first.info.model.split(" MIG").next().unwrap_or_default();
         let linked =
-            gpus.iter().any(|gpu| gpus.iter().any(|other| gpu.facts.is_linked_to(&other.facts)));
+            gpus.iter().any(|gpu| gpus.iter().any(|other| gpu.info.is_linked_to(&other.info)));
         labels.extend([
             ("gpushim/gpu.vendor", vendor.to_string().to_lowercase()),
             ("gpushim/gpu.model", label_value(model)),
-            ("gpushim/gpu.count", driver.slots.len().to_string()),
+            ("gpushim/gpu.count", driver.cards.len().to_string()),
             ("gpushim/nvlink", linked.to_string()),
         ]);
     }
-    if let Some(layer) = nearest_link_layer(&Fabric::read(driver.as_ref(), config)?, config) {
+    if let Some(layer) = nearest_link_layer(&probe::rdma::read(driver.as_ref(), config)?, config) {
         let name = match layer {
             LinkLayer::InfiniBand => "infiniband",
             LinkLayer::Ethernet => "roce",
@@ -71,8 +71,8 @@ fn read(config: &Config) -> Result<Vec<(&'static str, String)>> {
 
 /// The link layer of the devices that `gpushim/rdma=nearest` would choose.
 fn nearest_link_layer(fabric: &Fabric, config: &Config) -> Option<LinkLayer> {
-    let usable = usable_rdma(fabric, config);
-    match pair(&fabric.gpu_places, &usable).into_values().next() {
+    let usable = fabric.usable(config);
+    match pair(&fabric.gpu_paths, &usable).into_values().next() {
         Some((device, _)) => device.link_layer(),
         None => usable.iter().filter_map(|device| device.link_layer()).max(),
     }

@@ -9,7 +9,6 @@ mod inspect;
 mod install;
 mod labels;
 mod list;
-mod logging;
 mod output;
 mod shell;
 mod topo;
@@ -20,9 +19,12 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use gpushim::command::one_line;
-use gpushim::node::nvidia::cache;
-use gpushim_config::Config;
+use gpushim_core::wire::inventory::QUERY_COMMAND;
+use gpushim_host::config;
+use gpushim_host::log::{self, PassOver};
+use gpushim_host::prepare;
+use gpushim_host::probe::gpus;
+use gpushim_host::probe::nvidia::discovery;
 
 /// Set up gpushim, see what this host has, and see what a container gets.
 #[derive(Parser)]
@@ -57,7 +59,7 @@ enum Command {
     #[command(name = inspect::PROBE_COMMAND, hide = true)]
     Probe { cgroup: PathBuf, nodes: Vec<PathBuf> },
     /// Query NVML. Discovery runs this in a child process, to survive a crash or a hang in NVML.
-    #[command(name = cache::QUERY_COMMAND, hide = true)]
+    #[command(name = QUERY_COMMAND, hide = true)]
     Query { driver_root: PathBuf },
 }
 
@@ -76,9 +78,9 @@ const EXAMPLES: &str = "Examples:
 
 fn run(command: Command) -> Result<()> {
     match command {
-        Command::List(args) => list::run(args.json, &Config::load()?),
-        Command::Topo(args) => topo::run(args.json, &Config::load()?),
-        Command::Inspect(args) => inspect::run(&args, &Config::load()?),
+        Command::List(args) => list::run(args.json, &config::load()?),
+        Command::Topo(args) => topo::run(args.json, &config::load()?),
+        Command::Inspect(args) => inspect::run(&args, &config::load()?),
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -87,26 +89,30 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Man { dir } => Ok(clap_mangen::generate_to(Command::command(), dir)?),
         Command::Probe { cgroup, nodes } => inspect::probe(&cgroup, &nodes),
-        Command::Explain(args) => explain::run(&args, &Config::load()?),
+        Command::Explain(args) => explain::run(&args, &config::load()?),
         Command::Discover(args) => {
-            let config = Config::load()?;
-            cache::refresh(&config)?;
+            let config = config::load()?;
+            discovery::refresh(&config)?;
+            // If this fails, `list` fails too, after showing the rest of the host.
+            prepare::inventory(gpus::default_vendor(), &config)
+                .pass_over("cannot prepare the host");
             list::run(args.json, &config)
         }
-        Command::Generate(args) => generate::run(&args, &Config::load()?),
+        Command::Generate(args) => generate::run(&args, &config::load()?),
         Command::Install(args) => install::install(&args),
         Command::Uninstall(args) => install::uninstall(&args),
-        Command::Labels(args) => labels::run(&args, &Config::load()?),
+        Command::Labels(args) => labels::run(&args, &config::load()?),
         Command::Query { driver_root } => output::json(&discover::run(&driver_root)?),
     }
 }
 
 fn main() -> ExitCode {
+    log::init("gpushimctl", None);
     // A closed pipe, as in `gpushimctl list | head`, is not a failure.
     let is_broken_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match run(Command::parse()) {
         Err(error) if !error.downcast_ref().is_some_and(is_broken_pipe) => {
-            eprintln!("gpushimctl: {}", one_line(&format!("{error:#}")));
+            tracing::error!("{error:#}");
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
-use gpushim::command::one_line;
+use gpushim_core::text::one_line;
 use serde::Serialize;
 use tabwriter::TabWriter;
 

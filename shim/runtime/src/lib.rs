@@ -1,61 +1,67 @@
-//! The gpushim runtime. `resolve` gathers a container's request, the node's inventory, the CDI
-//! specs and the caller's allocation, and `plan` decides from them, with no I/O, what to add.
+//! The `gpushim` program. It is called in three ways: as an OCI runtime with runc's command line, as an
+//! OCI hook of a container that it has edited, and as enroot's hook.
 
-pub mod allocation;
-pub mod apply;
-pub mod command;
-pub mod container;
-pub mod hook;
-pub mod net;
-pub mod node;
-pub mod plan;
-pub mod record;
-pub mod request;
-pub mod rootfs;
-pub mod specs;
-pub mod state;
-pub mod subprocess;
-pub mod sys;
+pub mod command_line;
+mod create;
+mod delete;
+mod enroot;
+mod exec;
+mod hook;
+
+use std::convert::Infallible;
+use std::ffi::{OsString, c_int};
 
 use anyhow::Result;
-use gpushim_config::Config;
+use gpushim_core::container::toolkit;
+use gpushim_core::wire;
+use gpushim_host::config;
+use gpushim_host::log::{self, LogFile, PassOver};
+use gpushim_host::runtime::Runtime;
 
-use crate::allocation::Allocation;
-use crate::allocation::pod::Pod;
-use crate::container::Container;
-use crate::node::Inventory;
-use crate::node::nvidia::Nodes;
-use crate::plan::{Inputs, Plan};
-use crate::request::Request;
-use crate::specs::SpecDevices;
+use self::command_line::{CommandLine, Verb};
 
-/// What `container` should be given, or `None` if it asks for nothing.
-pub fn resolve(container: &Container, config: &Config) -> Result<Option<Plan>> {
-    let Some(mut request) = Request::read(container, config)? else { return Ok(None) };
-    let pod = Pod::of(container, config)?;
-    if let Some(pod) = &pod {
-        request = pod.admit(request, container, config)?;
-    }
-    // Left in place, the toolkit's hook would give what has just been withheld.
-    if !request.asks(container, config) && !container.calls_toolkit_hook() {
-        return Ok(None);
-    }
-    let specs = SpecDevices::load(&request, config)?;
-    let read_node = || Inventory::current(&request, &specs, container, config);
-    let mut inventory = read_node()?;
-    // A pod with no claim to a GPU must not undo an operator's unloading of the driver.
-    if inventory.lacks_nvidia_driver && pod.as_ref().is_none_or(Pod::may_have_gpus) {
-        Nodes::new(config).load_driver();
-        inventory = read_node()?;
-    }
-    let allocation = Allocation::of(container, pod.as_ref(), &inventory)?;
-    let inputs = Inputs {
-        container,
-        pod: pod.as_ref(),
-        config,
-        request: &request,
-        specs: &specs,
-        inventory: &inventory,
+/// Returns the exit code of a hook or of a failure. Otherwise the process becomes the low-level runtime.
+pub fn main(args: &[OsString]) -> c_int {
+    let outcome = match args {
+        [_, flag, argument] if flag == wire::hook::FLAG => as_hook(|| hook::run(argument)),
+        [_, flag] if flag == enroot::FLAG => as_hook(enroot::run),
+        [name, ..] if toolkit::is_hook(name.as_ref()) => as_hook(hook::stand_in_for_toolkit),
+        _ => as_runtime(&CommandLine::parse(args)).map(|never| match never {}),
     };
-    plan::plan(&inputs, &allocation).map(Some)
+    match outcome {
+        Ok(()) => 0,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            1
+        }
+    }
+}
+
+fn as_hook(run: impl FnOnce() -> Result<()>) -> Result<()> {
+    log::init("gpushim", None);
+    run().inspect_err(hook::keep_error_if_unseen)
+}
+
+fn as_runtime(line: &CommandLine) -> Result<Infallible> {
+    log::init("gpushim", line.log.map(|path| LogFile { path: path.into(), json: line.json_log }));
+    // A broken configuration may stop only a container that asks for something.
+    let (config, config_error) = match config::load() {
+        Ok(config) => (config, None),
+        Err(error) => {
+            tracing::debug!("using only `runtimes` from the configuration: {error:#}");
+            (config::salvage(), Some(error))
+        }
+    };
+    let runtime = Runtime::find(line.wanted_runtime(), &config)?;
+    match &line.verb {
+        Verb::Create(target) => create::edit_bundle(target, line, &runtime, &config, config_error)?,
+        Verb::Restore(target) => create::check_restore(target, &config)?,
+        Verb::Exec { id, process } => exec::edit_process(id, process, line)?,
+        Verb::Delete { id } => {
+            delete::release_pod_links(id, line, &runtime)
+                .pass_over("cannot release the pod's links");
+        }
+        Verb::Other => {}
+    }
+    runtime.exec(line.args.get(1..).unwrap_or_default())
 }

@@ -1,7 +1,9 @@
+//! Reading the command lines of runc, crun and youki.
+
 use std::ffi::OsString;
 use std::path::Path;
 
-use gpushim::command::line::{CommandLine, Target, Verb};
+use gpushim::command_line::{BundleArgs, CommandLine, Verb};
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
@@ -10,10 +12,10 @@ fn args(line: &str) -> Vec<OsString> {
 }
 
 fn create<'a>(id: &'a str, bundle: &'a str) -> Verb<'a> {
-    Verb::Create(Target {
+    Verb::Create(BundleArgs {
         id,
-        bundle: Path::new(bundle),
-        file: Path::new(bundle).join("config.json"),
+        dir: Path::new(bundle),
+        config: Path::new(bundle).join("config.json"),
     })
 }
 
@@ -32,7 +34,7 @@ fn the_verb_the_bundle_and_the_id_are_found() {
         ("--new-switch create --newer ID", create("ID", ".")),
         (
             "run -f other.json ID",
-            Verb::Create(Target { id: "ID", bundle: Path::new("."), file: "other.json".into() }),
+            Verb::Create(BundleArgs { id: "ID", dir: Path::new("."), config: "other.json".into() }),
         ),
         ("exec --process P --detach ID", exec("ID")),
         ("exec -t -p=P ID", exec("ID")),
@@ -72,7 +74,7 @@ proptest! {
     #[test]
     fn an_id_is_always_one_of_the_arguments(line in "((-{0,2}[bdp=é]{0,3}|create|exec|--process) ){0,7}") {
         let args = args(&line);
-        if let Verb::Create(Target { id, .. }) | Verb::Exec { id, .. } = CommandLine::parse(&args).verb {
+        if let Verb::Create(BundleArgs { id, .. }) | Verb::Exec { id, .. } = CommandLine::parse(&args).verb {
             prop_assert!(args[2..].iter().any(|arg| arg == id));
         }
     }

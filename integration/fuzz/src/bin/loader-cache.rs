@@ -1,6 +1,8 @@
+//! Fuzzes the reading and writing of an image's `ld.so.cache`.
+
 #![no_main]
 
-use gpushim::rootfs::loader_cache::{Entry, LoaderCache};
+use gpushim_core::loader_cache::{Entry, LoaderCache};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(mut cache) = LoaderCache::parse(bytes) {

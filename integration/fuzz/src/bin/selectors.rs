@@ -1,3 +1,5 @@
+//! Fuzzes the values of a request.
+
 #![no_main]
 
 use gpushim_config::{Gpus, Net, Peers, Rdma};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
 
-use gpushim::node::nvidia::Content;
-use gpushim::sys::{attribute, names_in};
+use gpushim_core::wire::driver::Content;
+use gpushim_host::system::files::{attribute, names_in};
 
 use super::root::DriverRoot;
 use super::vendor_file;

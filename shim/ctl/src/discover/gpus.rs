@@ -1,17 +1,16 @@
 //! The GPUs and their NVLinks, from NVML.
 
 use anyhow::{Context, Result, bail};
-use gpushim::node::gpu::GpuFacts;
-use gpushim::node::nvidia::Discovery;
-use gpushim::sys::names_in;
 use gpushim_config::PciAddress;
+use gpushim_core::wire::inventory::{Discovery, GpuInfo};
+use gpushim_host::log::PassOver;
+use gpushim_host::system::files::names_in;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH as SWITCH;
 use tracing::debug;
 
 use super::mig;
-use crate::logging::OkOrLog;
 
 /// Current drivers allow more links per GPU than the constant in the bindings does.
 const MAX_LINKS: u32 = 36;
@@ -52,7 +51,7 @@ pub fn read(nvml: &Nvml) -> Result<Discovery> {
 /// Adds the GPU's MIG devices if it has any, and otherwise the GPU itself.
 fn add(found: &mut Discovery, device: &Device) -> Result<()> {
     let pci = device.pci_info()?.bus_id.parse()?;
-    let mut gpu = GpuFacts {
+    let mut gpu = GpuInfo {
         uuid: device.uuid()?,
         pci,
         card: pci,
@@ -66,7 +65,7 @@ fn add(found: &mut Discovery, device: &Device) -> Result<()> {
         mig: None,
     };
     debug!("NVML reports {} ({}) at {pci}, minor {}", gpu.uuid, gpu.model, gpu.minor);
-    let mig_mode = device.mig_mode().ok_or_log(format_args!("read the MIG mode of {pci}"));
+    let mig_mode = device.mig_mode().pass_over(format_args!("cannot read the MIG mode of {pci}"));
     if mig_mode.is_some_and(|mode| mode.current == 1) {
         let devices = mig::devices(device, &gpu)?;
         if !devices.is_empty() {
@@ -82,22 +81,27 @@ fn add(found: &mut Discovery, device: &Device) -> Result<()> {
 }
 
 /// Fills in the GPU's NVLinks. As in NCCL, a link that cannot be read counts as absent.
-fn read_links(device: &Device, gpu: &mut GpuFacts) {
+fn read_links(device: &Device, gpu: &mut GpuInfo) {
     for number in 0..MAX_LINKS {
         let name = format!("NVLink {number} of {}", gpu.pci);
         let link = device.link_wrapper_for(number);
-        if link.is_active().ok_or_log(format_args!("read the state of {name}")) != Some(true) {
+        if link.is_active().pass_over(format_args!("cannot read the state of {name}")) != Some(true)
+        {
             continue;
         }
         let is_switch = ends_at_switch(device, number);
-        if is_switch.ok_or_log(format_args!("read the remote type of {name}")) == Some(true) {
+        if is_switch.pass_over(format_args!("cannot read the remote type of {name}")) == Some(true)
+        {
             debug!("{name} ends at an NVSwitch");
             gpu.domain = Some(0);
             gpu.links_to_switch += 1;
-        } else if let Some(remote) = link.remote_pci_info().ok_or_log(format_args!("follow {name}"))
+        } else if let Some(remote) =
+            link.remote_pci_info().pass_over(format_args!("cannot follow {name}"))
         {
             debug!("{name} ends at {}", remote.bus_id);
-            gpu.links.extend(remote.bus_id.parse::<PciAddress>().ok_or_log("parse a PCI address"));
+            gpu.links.extend(
+                remote.bus_id.parse::<PciAddress>().pass_over("cannot parse a PCI address"),
+            );
         }
     }
 }

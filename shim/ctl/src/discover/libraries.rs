@@ -8,14 +8,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gpushim::node::nvidia::Library;
-use gpushim::rootfs::loader_cache::{self, LoaderCache};
-use gpushim::sys::names_in;
+use gpushim_core::loader_cache;
+use gpushim_core::loader_cache::LoaderCache;
+use gpushim_core::wire::driver::Library;
+use gpushim_host::log::PassOver;
+use gpushim_host::system::files::names_in;
 use tracing::debug;
 
 use super::root::DriverRoot;
 use super::soname;
-use crate::logging::OkOrLog;
 
 pub const NVML: &str = "libnvidia-ml.so.1";
 /// Every driver has these two libraries, and the rest are in the same directories.
@@ -110,7 +111,7 @@ impl<'a> SearchPath<'a> {
 /// The directories in which the root's `ld.so.cache` has a core library.
 fn dirs_in_loader_cache(root: &DriverRoot) -> Option<Vec<PathBuf>> {
     let path = root.on_host(Path::new(loader_cache::PATH))?;
-    let bytes = fs::read(&path).ok_or_log(format_args!("read {}", path.display()))?;
+    let bytes = fs::read(&path).pass_over(format_args!("cannot read {}", path.display()))?;
     let Some(cache) = LoaderCache::parse(&bytes) else {
         debug!("cannot parse {}", path.display());
         return None;
@@ -131,5 +132,5 @@ fn is_driver_library(name: &str, version_suffix: &str) -> bool {
 
 /// Returns `None` unless `path` is a 64-bit library, and `Some(None)` if it has no soname.
 fn read_soname(path: &Path) -> Option<Option<String>> {
-    soname::read(path).ok_or_log(format_args!("use {} as a library", path.display()))
+    soname::read(path).pass_over(format_args!("cannot use {} as a library", path.display()))
 }

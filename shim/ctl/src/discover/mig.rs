@@ -1,14 +1,14 @@
 //! A GPU's MIG devices, from NVML.
 
 use anyhow::{Context, Result};
-use gpushim::node::gpu::{GpuFacts, Mig};
-use gpushim::node::nvidia::extras::capability_minor;
+use gpushim_core::wire::inventory::{GpuInfo, Mig};
+use gpushim_host::probe::nvidia::procfs::capability_minor;
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use tracing::debug;
 
 /// The MIG devices of `device` that the caller may use. `parent` describes the whole GPU.
-pub fn devices(device: &Device, parent: &GpuFacts) -> Result<Vec<GpuFacts>> {
+pub fn devices(device: &Device, parent: &GpuInfo) -> Result<Vec<GpuInfo>> {
     let mut devices = Vec::new();
     for index in 0..device.mig_device_count()? {
         match device.mig_device_by_index(index) {
@@ -21,7 +21,7 @@ pub fn devices(device: &Device, parent: &GpuFacts) -> Result<Vec<GpuFacts>> {
     Ok(devices)
 }
 
-fn describe(mig: &Device, parent: &GpuFacts) -> Result<GpuFacts> {
+fn describe(mig: &Device, parent: &GpuInfo) -> Result<GpuInfo> {
     let (gpu_instance, compute_instance) = instance_ids(mig)?;
     let capability = |path: String| {
         capability_minor(&path).with_context(|| format!("the driver lacks the capability {path}"))
@@ -34,7 +34,7 @@ fn describe(mig: &Device, parent: &GpuFacts) -> Result<GpuFacts> {
     let model = mig.name()?;
     let uuid = mig.uuid()?;
     debug!("NVML reports MIG device {uuid} ({model}) on {}", parent.pci);
-    Ok(GpuFacts {
+    Ok(GpuInfo {
         uuid,
         // Only the "gfx" profiles support graphics, so only they get DRM device nodes.
         drm: if model.contains("gfx") { parent.drm.clone() } else { Vec::new() },

@@ -12,7 +12,8 @@ mod vendor_file;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use gpushim::node::nvidia::{Discovery, DriverFiles};
+use gpushim_core::wire::driver::DriverFiles;
+use gpushim_core::wire::inventory::Discovery;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use tracing::debug;
@@ -36,7 +37,7 @@ pub fn run(driver_root: &Path) -> Result<Discovery> {
     watched.dedup();
 
     let files = DriverFiles { libraries, programs, data: data::find(&root, &version) };
-    Ok(Discovery { version, files: files.pack()?, watched, ..gpus::read(&nvml)? })
+    Ok(Discovery { version, files, watched, ..gpus::read(&nvml)? })
 }
 
 fn load_nvml(library: &Path) -> Result<Nvml> {

@@ -4,9 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpushim::rootfs::{Root, path_of};
-
-use crate::logging::OkOrLog;
+use gpushim_host::log::PassOver;
+use gpushim_host::system::rootfs::{Root, path_of};
 
 pub struct DriverRoot {
     pub path: PathBuf,
@@ -23,6 +22,10 @@ impl DriverRoot {
     /// Resolves `path` inside the tree, absolute links included, and returns its path on the host.
     pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
         let resolve = || fs::read_link(path_of(&self.root.find(path)?));
-        resolve().ok_or_log(format_args!("find {} in {}", path.display(), self.path.display()))
+        resolve().pass_over(format_args!(
+            "cannot find {} in {}",
+            path.display(),
+            self.path.display()
+        ))
     }
 }

@@ -5,11 +5,10 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use gpushim::node::nvidia::Content;
-use gpushim::sys::attribute;
+use gpushim_core::wire::driver::Content;
+use gpushim_host::log::PassOver;
+use gpushim_host::system::files::attribute;
 use serde_json::Value;
-
-use crate::logging::OkOrLog;
 
 /// The rewritten text of `file`, or the file itself if it needs no rewriting.
 pub fn content(file: PathBuf) -> Content {
@@ -30,7 +29,7 @@ fn rewrite_icd(file: &Path) -> Option<String> {
 
 fn rewrite_json(file: &Path) -> Option<String> {
     let read = || anyhow::Ok(serde_json::from_slice(&fs::read(file)?)?);
-    let mut json = read().ok_or_log(format_args!("read {}", file.display()))?;
+    let mut json = read().pass_over(format_args!("cannot read {}", file.display()))?;
     strip_library_dirs(&mut json).then(|| json.to_string())
 }
 

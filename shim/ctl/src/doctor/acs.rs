@@ -4,15 +4,14 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use gpushim::node::pci::Closeness;
-use gpushim::node::rdma::Fabric;
-use gpushim::plan::pairing::pair;
-use gpushim::plan::usable_rdma;
 use gpushim_config::{Config, words};
+use gpushim_core::facts::pci::Closeness;
+use gpushim_core::facts::rdma::Fabric;
+use gpushim_core::plan::pairing::pair;
+use gpushim_host::log::PassOver;
 
 use super::finding::Finding;
 use crate::caller::is_root;
-use crate::logging::OkOrLog;
 
 pub fn check(fabric: &Fabric, config: &Config) -> Finding {
     if !is_root() {
@@ -22,7 +21,7 @@ pub fn check(fabric: &Fabric, config: &Config) -> Finding {
     ports.retain(|port| {
         let path = format!("/sys/bus/pci/devices/{port}/config");
         fs::read(&path)
-            .ok_or_log(format_args!("read {path}"))
+            .pass_over(format_args!("cannot read {path}"))
             .is_some_and(|space| redirects(&space))
     });
     if ports.is_empty() {
@@ -39,14 +38,14 @@ pub fn check(fabric: &Fabric, config: &Config) -> Finding {
 
 /// The switch ports between each GPU and the RDMA device that is paired with it.
 fn switch_ports(fabric: &Fabric, config: &Config) -> BTreeSet<String> {
-    let pairs = pair(&fabric.gpu_places, &usable_rdma(fabric, config));
+    let pairs = pair(&fabric.gpu_paths, &fabric.usable(config));
     let mut ports = BTreeSet::new();
-    for gpu in &fabric.gpu_places {
+    for gpu in &fabric.gpu_paths {
         if let Some(address) = gpu.address
             && let Some((device, Closeness::Switch(shared))) = pairs.get(&address)
         {
             ports.extend(gpu.bridges.iter().skip(*shared).cloned());
-            ports.extend(device.place.bridges.iter().skip(*shared).cloned());
+            ports.extend(device.pci.bridges.iter().skip(*shared).cloned());
         }
     }
     ports

@@ -2,26 +2,32 @@
 
 use std::path::Path;
 
-use gpushim::node::gpu::{Driver, Vendor};
-use gpushim::node::nvidia::{self, Nodes, is_gpu_name};
-use gpushim::sys::{attribute, names_in};
-use gpushim_config::Config;
+use gpushim_config::{Config, words};
+use gpushim_core::facts::gpu::{Driver, Inventory};
+use gpushim_core::facts::preparation::{Preparation, WantedNode};
+use gpushim_core::vendor::Vendor;
+use gpushim_host::log::PassOver;
+use gpushim_host::probe::nvidia::device_nodes::{DeviceNodes, Majors, find_loader, gpu_names};
+use gpushim_host::probe::nvidia::procfs;
+use gpushim_host::probe::{self, Pending};
+use gpushim_host::system::files::{attribute, names_in};
 
 use super::finding::Finding;
-use crate::logging::OkOrLog;
 
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
+const CREATE_NODES: &str = "sudo nvidia-modprobe -u -c0 && sudo nvidia-smi";
 const REDISCOVER: &str = "nvidia-smi && sudo gpushimctl discover";
 
 /// Returns the driver, if it works, and the findings.
 pub fn check(config: &Config) -> (Option<Driver>, Vec<Finding>) {
-    if nvidia::is_loaded()
+    if procfs::is_loaded()
         && let Some(fault) = missing_device_nodes(config)
     {
         return (None, vec![fault]);
     }
-    match Vendor::of_node().read(config) {
-        Ok((gpus, Some(driver))) => {
+    let pending = Pending::default();
+    match probe::gpus::probe_of(probe::gpus::default_vendor()).inventory(config, &pending) {
+        Ok(Inventory { gpus, driver: Some(driver), .. }) => {
             let finding = match &driver.failure {
                 Some(failure) => Finding::fault("driver", failure, REDISCOVER),
                 None => Finding::ok(
@@ -29,9 +35,9 @@ pub fn check(config: &Config) -> (Option<Driver>, Vec<Finding>) {
                     format!("{}, with {} GPUs that this user can open", driver.version, gpus.len()),
                 ),
             };
-            (Some(driver), vec![finding, Finding::ok("nodes", "every GPU has its device nodes")])
+            (Some(driver), vec![finding, check_pending_nodes(&pending, config)])
         }
-        Ok((_, None)) => (None, vec![without_driver()]),
+        Ok(Inventory { driver: None, .. }) => (None, vec![without_driver()]),
         Err(error) => {
             let finding = format!("{error:#}");
             let fix = if finding.contains("does not match") { "sudo reboot" } else { REDISCOVER };
@@ -60,13 +66,15 @@ fn is_unbound_nvidia_gpu(address: &str) -> bool {
         && !dir.join("driver").exists()
 }
 
+/// Reports missing device nodes of the kinds that only NVIDIA's tools create.
 fn missing_device_nodes(config: &Config) -> Option<Finding> {
-    let nodes = Nodes::new(config);
-    let present = || names_in(&nodes.dir).iter().filter(|name| is_gpu_name(name)).count();
-    let expected = nvidia::slots().len();
+    let pending = Pending::default();
+    let nodes = DeviceNodes::new(config, &pending);
+    let present = || gpu_names(&nodes.dir).len();
+    let expected = procfs::cards().len();
     if present() < expected {
         // Discovery starts NVML, which creates missing device nodes, as the first container would.
-        Vendor::Nvidia.read(config).ok_or_log("discover the GPUs");
+        probe::gpus::inventory(Vendor::Nvidia, config).pass_over("cannot discover the GPUs");
     }
     let finding = match nodes.control() {
         Err(error) => format!("{error:#}"),
@@ -77,5 +85,33 @@ fn missing_device_nodes(config: &Config) -> Option<Finding> {
         ),
         Ok(_) => return None,
     };
-    Some(Finding::fault("nodes", finding, "sudo nvidia-modprobe -u -c0 && sudo nvidia-smi"))
+    Some(Finding::fault("nodes", finding, CREATE_NODES))
+}
+
+/// A start creates these device nodes, provided that their module is loaded or can be.
+fn check_pending_nodes(pending: &Pending, config: &Config) -> Finding {
+    let wanted = pending.steps().into_iter().filter_map(|step| match step {
+        Preparation::CreateDeviceNode(node) => Some(node),
+        Preparation::LoadDriver | Preparation::LoadModeset => None,
+    });
+    let wanted: Vec<WantedNode> = wanted.collect();
+    if wanted.is_empty() {
+        return Finding::ok("nodes", "every GPU has its device nodes");
+    }
+    let paths = words::join(wanted.iter().map(|node| node.path.display()), ", ");
+    let majors = Majors::read();
+    let can_load =
+        ["nvidia-modprobe", "modprobe"].iter().any(|name| find_loader(name, config).is_some());
+    match wanted.iter().find(|node| !can_load && majors.of(node.driver).is_none()) {
+        Some(WantedNode { driver, .. }) => {
+            let finding =
+                format!("missing or stale: {paths}; no modprobe is installed to load {driver}");
+            Finding::fault("nodes", finding, CREATE_NODES)
+        }
+        None => {
+            let finding =
+                format!("missing or stale: {paths}; the next GPU container's start creates them");
+            Finding::warning("nodes", finding, "sudo gpushimctl discover")
+        }
+    }
 }

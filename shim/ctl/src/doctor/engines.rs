@@ -1,12 +1,12 @@
 //! Checks that gpushim is installed into the host's engines, and that each install still works.
 
 use anyhow::Result;
-use gpushim::sys::attribute;
+use gpushim_host::log::PassOver;
+use gpushim_host::system::files::attribute;
 
 use super::finding::Finding;
 use crate::caller::is_root;
 use crate::install::{Engine, Receipt, detect, receipts};
-use crate::logging::OkOrLog;
 use crate::shell;
 
 pub fn check() -> Vec<Finding> {
@@ -49,7 +49,8 @@ fn check_install(receipt: &Receipt) -> Finding {
 
 /// An engine without a receipt may have been configured by hand.
 fn check_without_receipt(engine: Engine) -> Finding {
-    let config = detect::default_config(engine).ok_or_log(format_args!("locate {engine}'s file"));
+    let config =
+        detect::default_config(engine).pass_over(format_args!("cannot locate {engine}'s file"));
     if config.and_then(attribute).is_some_and(|text| text.contains("gpushim")) {
         return Finding::ok("engines", format!("{engine}'s configuration names gpushim"));
     }

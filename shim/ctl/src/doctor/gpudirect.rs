@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use gpushim::node::nvidia::PROC;
-use gpushim::node::rdma::Fabric;
-use gpushim::sys::attribute;
 use gpushim_config::PciAddress;
+use gpushim_core::facts::rdma::Fabric;
+use gpushim_host::probe::nvidia::procfs;
+use gpushim_host::system::files::attribute;
 
 use super::finding::{Finding, problems_or_ok};
 
@@ -20,7 +20,7 @@ pub fn check(fabric: &Fabric, is_nvidia: bool) -> Vec<Finding> {
             "sudo modprobe nvidia-peermem",
         ));
     }
-    let mut gpus = fabric.gpu_places.iter().filter_map(|gpu| gpu.address);
+    let mut gpus = fabric.gpu_paths.iter().filter_map(|gpu| gpu.address);
     if let Some(address) = gpus.find(iommu_translates) {
         warnings.push(Finding::warning(
             "gpudirect",
@@ -38,7 +38,8 @@ fn has_peer_memory_module() -> bool {
 
 /// NVIDIA's open kernel modules export GPU memory as a dma-buf, and need no peer memory module.
 fn has_dma_buf() -> bool {
-    attribute(format!("{PROC}/version")).is_some_and(|banner| banner.contains("Open Kernel"))
+    attribute(format!("{}/version", procfs::DIR))
+        .is_some_and(|banner| banner.contains("Open Kernel"))
 }
 
 fn iommu_translates(address: &PciAddress) -> bool {

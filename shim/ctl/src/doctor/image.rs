@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use gpushim::node::rdma::RdmaDevice;
-use gpushim::rootfs::Root;
+use gpushim_core::facts::rdma::RdmaDevice;
+use gpushim_host::log::PassOver;
+use gpushim_host::system::rootfs::Root;
 
 use super::finding::{Finding, problems_or_ok};
-use crate::logging::OkOrLog;
 
 /// The start of a kernel driver's name, and the provider that its devices need.
 const PROVIDERS: [(&str, &str); 6] = [
@@ -39,7 +39,7 @@ pub fn check(image: &Root, devices: &[&RdmaDevice]) -> Vec<Finding> {
 
 fn provider_for(device: &RdmaDevice) -> Option<&'static str> {
     let link = Path::new("/sys/class/infiniband").join(&device.name).join("device/driver");
-    let target = link.read_link().ok_or_log(format_args!("read {}", link.display()));
+    let target = link.read_link().pass_over(format_args!("cannot read {}", link.display()));
     // A software device such as rxe0 has no driver link, but is usually named after its driver.
     let driver =
         target.as_ref().and_then(|path| path.file_name()?.to_str()).unwrap_or(&device.name);

@@ -1,19 +1,21 @@
 //! Checks that each interface which the configuration offers can be attached to a container.
 
 use anyhow::Result;
-use gpushim::node::network::interfaces;
-use gpushim::resolve;
 use gpushim_config::Config;
+use gpushim_core::caller::Caller;
+use gpushim_core::start::Start;
+use gpushim_host::log::PassOver;
+use gpushim_host::probe::network::interfaces;
+use gpushim_host::resolve;
 
 use super::finding::{Finding, problems_or_ok};
 use crate::caller::is_root;
 use crate::explain::typical_container;
-use crate::logging::OkOrLog;
 use crate::shell;
 
 /// A `[[network]]` entry that matches no interface is not a fault: it may be meant for other hosts.
 pub fn check(config: &Config) -> Vec<Finding> {
-    let interfaces = interfaces().ok_or_log("list the interfaces").unwrap_or_default();
+    let interfaces = interfaces().pass_over("cannot list the interfaces").unwrap_or_default();
     let mut names: Vec<_> = interfaces.into_iter().map(|interface| interface.name).collect();
     names.retain(|name| config.network_for(name).is_some());
     if names.is_empty() || !is_root() {
@@ -33,8 +35,7 @@ pub fn check(config: &Config) -> Vec<Finding> {
 /// Plans a container that asks for `interface`, without starting it.
 fn plan_attachment(interface: &str, config: &Config) -> Result<()> {
     let mut container = typical_container(false)?;
-    container.caller_env = Default::default();
     container.bundle.annotations.insert("gpushim/net".into(), interface.into());
-    resolve(&container, config)?;
+    resolve::preview(&Start::new(&container, &Caller::default(), config))?;
     Ok(())
 }

@@ -17,10 +17,11 @@ use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use gpushim::node::gpu::{Driver, Vendor};
-use gpushim::node::rdma::Fabric;
-use gpushim::rootfs::Root;
 use gpushim_config::Config;
+use gpushim_core::facts::gpu::Driver;
+use gpushim_core::vendor::Vendor;
+use gpushim_host::system::rootfs::Root;
+use gpushim_host::{config, probe};
 
 use self::finding::Finding;
 use crate::{inspect, output, shell};
@@ -86,13 +87,13 @@ fn check_all(image: Option<&Root>) -> Vec<Finding> {
 
 /// Loads the configuration. If it is invalid, the other checks use what can be salvaged.
 fn check_config() -> (Config, Finding) {
-    match Config::load() {
+    match config::load() {
         Ok(config) => {
             let finding = Finding::ok("configuration", config.path.display().to_string());
             (config, finding)
         }
         Err(error) => {
-            let config = Config::salvage();
+            let config = config::salvage();
             let fix = edit_command(&config);
             (config, Finding::fault("configuration", format!("{error:#}"), fix))
         }
@@ -109,7 +110,7 @@ fn check_devices(config: &Config, image: Option<&Root>) -> Vec<Finding> {
 }
 
 fn check_fabric(config: &Config, driver: Option<&Driver>, image: Option<&Root>) -> Vec<Finding> {
-    let fabric = match Fabric::read(driver, config) {
+    let fabric = match probe::rdma::read(driver, config) {
         Ok(fabric) => fabric,
         Err(error) => {
             return vec![Finding::fault("rdma", format!("{error:#}"), edit_command(config))];
@@ -119,8 +120,8 @@ fn check_fabric(config: &Config, driver: Option<&Driver>, image: Option<&Root>) 
     if active.is_empty() {
         return findings;
     }
-    if !fabric.gpu_places.is_empty() {
-        let is_nvidia = driver.is_some() && Vendor::of_node() == Vendor::Nvidia;
+    if !fabric.gpu_paths.is_empty() {
+        let is_nvidia = driver.is_some() && probe::gpus::default_vendor() == Vendor::Nvidia;
         findings.extend(gpudirect::check(&fabric, is_nvidia));
         findings.push(acs::check(&fabric, config));
     }

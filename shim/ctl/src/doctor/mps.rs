@@ -1,7 +1,7 @@
 //! Checks that the MPS control daemon runs, on a host that is meant to have one.
 
-use gpushim::node::nvidia::{self, mps};
 use gpushim_config::{Config, MpsDaemon};
+use gpushim_host::probe::nvidia::{mps, procfs};
 
 use super::finding::Finding;
 use crate::shell;
@@ -14,7 +14,7 @@ pub fn check(config: &Config) -> Option<Finding> {
     }
     // A daemon is expected if MPS is configured, or if one has left its socket behind.
     let is_expected = config.mps != MpsDaemon::default() || socket.exists();
-    if !is_expected || !nvidia::is_loaded() {
+    if !is_expected || !procfs::is_loaded() {
         return None;
     }
     let fix =

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use gpushim::node::pci::Closeness;
-use gpushim::node::rdma::{Fabric, LinkLayer, RdmaDevice};
-use gpushim::sys::{attribute, memlock_ceiling};
 use gpushim_config::{Config, PciAddress};
+use gpushim_core::facts::pci::Closeness;
+use gpushim_core::facts::rdma::{Fabric, LinkLayer, RdmaDevice};
+use gpushim_host::log::PassOver;
+use gpushim_host::system::files::attribute;
+use gpushim_host::system::privileges::memlock_ceiling;
 use nix::sys::resource::RLIM_INFINITY;
 
 use super::finding::{Finding, problems_or_ok};
-use crate::logging::OkOrLog;
 use crate::shell;
 
 /// Returns the active devices that the configuration offers to containers, and the findings.
@@ -55,12 +56,12 @@ fn ports(fabric: &Fabric, active: &[&RdmaDevice], inactive: &[&RdmaDevice]) -> V
 /// active only if it shares a PCIe switch with a GPU, or if it is InfiniBand and no other device
 /// is active.
 fn should_be_active(device: &RdmaDevice, fabric: &Fabric, active: &[&RdmaDevice]) -> bool {
-    let card = |device: &RdmaDevice| device.place.address.map(PciAddress::first_function);
+    let card = |device: &RdmaDevice| device.pci.address.map(PciAddress::first_function);
     if active.iter().any(|other| card(other) == card(device)) {
         return false;
     }
     let is_beside_gpu =
-        fabric.gpu_places.iter().any(|gpu| gpu.closeness(&device.place) > Closeness::HostBridge);
+        fabric.gpu_paths.iter().any(|gpu| gpu.closeness(&device.pci) > Closeness::HostBridge);
     let is_infiniband = device.ports.iter().any(|port| port.link_layer == LinkLayer::InfiniBand);
     is_beside_gpu || (is_infiniband && active.is_empty())
 }
@@ -81,7 +82,7 @@ fn device_nodes(fabric: &Fabric, active: &[&RdmaDevice]) -> Option<Finding> {
 }
 
 fn memlock() -> Finding {
-    let limit = memlock_ceiling().ok_or_log("read the memlock limit").unwrap_or(0);
+    let limit = memlock_ceiling().pass_over("cannot read the memlock limit").unwrap_or(0);
     if limit == RLIM_INFINITY {
         return Finding::ok("memlock", "unlimited");
     }

@@ -4,15 +4,14 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use gpushim::command::Runtime;
-use gpushim::command::line::CommandLine;
-use gpushim::subprocess;
-use gpushim::sys::attribute;
 use gpushim_config::Config;
+use gpushim_host::log::PassOver;
+use gpushim_host::runtime::Runtime;
+use gpushim_host::system::files::attribute;
+use gpushim_host::system::subprocess;
 
 use super::finding::Finding;
 use crate::caller::on_path;
-use crate::logging::OkOrLog;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -28,7 +27,7 @@ pub fn kernel() -> Finding {
 
 pub fn runtime(config: &Config) -> Finding {
     let fault = |finding: String| Finding::fault("runtime", finding, install_command("runc"));
-    let path = match Runtime::find(&CommandLine::default(), config) {
+    let path = match Runtime::find(None, config) {
         Ok(Runtime(path)) => path,
         Err(error) => return fault(error.to_string()),
     };
@@ -66,7 +65,7 @@ pub fn podman() -> Option<Finding> {
 /// The first line that `program --version` prints.
 fn version_line(program: &Path) -> Option<String> {
     let output = subprocess::run(Command::new(program).arg("--version"), &[], TIMEOUT)
-        .ok_or_log("get a program's version")?;
+        .pass_over("cannot get a program's version")?;
     Some(String::from_utf8_lossy(&output.stdout).lines().next()?.to_owned())
 }
 

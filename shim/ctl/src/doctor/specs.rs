@@ -3,17 +3,19 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use gpushim::hook;
-use gpushim::node::gpu::Driver;
-use gpushim::specs::{complete, is_generated};
-use gpushim_cdi::{QualifiedName, Registry, Spec, SpecFile};
+use gpushim_cdi::{QualifiedName, Spec, SpecFile};
 use gpushim_config::Config;
+use gpushim_core::facts::gpu::Driver;
+use gpushim_core::wire::hook::calls_gpushim;
+use gpushim_core::wire::spec::is_generated;
+use gpushim_host::probe::specs::{expected_nodes, fit_to_host};
+use gpushim_host::probe::{Pending, spec_files};
 
 use super::finding::{Finding, problems_or_ok};
 use crate::shell;
 
 pub fn check(config: &Config, driver: Option<&Driver>) -> Vec<Finding> {
-    let registry = Registry::load_all(&config.cdi_dirs);
+    let registry = spec_files::load_all(&config.cdi_dirs);
     let mut faults = Vec::new();
     for problem in registry.problems() {
         faults.push(Finding::fault("specs", problem.to_string(), disable_command(&problem.path)));
@@ -25,7 +27,7 @@ pub fn check(config: &Config, driver: Option<&Driver>) -> Vec<Finding> {
         match file {
             Ok(file) => {
                 if checked.insert(&file.path) {
-                    faults.extend(check_file(file, driver));
+                    faults.extend(check_file(file, driver, config));
                 }
             }
             Err(conflict) => {
@@ -40,8 +42,8 @@ pub fn check(config: &Config, driver: Option<&Driver>) -> Vec<Finding> {
     problems_or_ok(faults, "specs", format!("{} CDI names", registry.names().count()))
 }
 
-fn check_file(file: &SpecFile, driver: Option<&Driver>) -> Option<Finding> {
-    let reason = why_stale(&file.spec, driver)?;
+fn check_file(file: &SpecFile, driver: Option<&Driver>, config: &Config) -> Option<Finding> {
+    let reason = why_stale(&file.spec, driver, config)?;
     let (kind, path) = (&file.spec.kind, &file.path);
     let fix = if is_generated(file) && kind.ends_with("/gpu") {
         let dir = shell::quote(path.parent().unwrap_or(path));
@@ -53,9 +55,9 @@ fn check_file(file: &SpecFile, driver: Option<&Driver>) -> Option<Finding> {
 }
 
 /// A spec is stale if it was generated for another driver, or names a device that is gone.
-fn why_stale(spec: &Spec, driver: Option<&Driver>) -> Option<String> {
+fn why_stale(spec: &Spec, driver: Option<&Driver>, config: &Config) -> Option<String> {
     if let Some(driver) = driver
-        && let Some(hook) = spec.container_edits.hooks.iter().find(|hook| hook::is_ours(hook))
+        && let Some(hook) = spec.container_edits.hooks.iter().find(|hook| calls_gpushim(hook))
         && !hook.args.concat().contains(&driver.version)
     {
         return Some(format!(
@@ -65,9 +67,10 @@ fn why_stale(spec: &Spec, driver: Option<&Driver>) -> Option<String> {
         ));
     }
     let name = QualifiedName { kind: spec.kind.clone(), device: String::new() };
+    let expected = expected_nodes(std::slice::from_ref(&name), config, &Pending::default());
     let device_edits = spec.devices.iter().map(|device| &device.container_edits);
     for edits in device_edits.chain([&spec.container_edits]) {
-        if let Err(error) = complete(&name, &mut edits.clone()) {
+        if let Err(error) = fit_to_host(&name, &mut edits.clone(), &expected) {
             return Some(format!("{error:#}"));
         }
     }

@@ -7,14 +7,14 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use gpushim::subprocess;
-use gpushim::sys::can_read;
 use gpushim_cdi::DeviceNode;
+use gpushim_host::log::PassOver;
+use gpushim_host::system::device_node::can_read;
+use gpushim_host::system::subprocess;
 use nix::sys::stat::{fstat, makedev};
 
 use super::cgroup::device_cgroup;
 use super::process::{Process, cgroups_of};
-use crate::logging::OkOrLog;
 use crate::output;
 
 /// The hidden `gpushimctl` command that runs `probe`.
@@ -34,12 +34,12 @@ pub fn openable<'a>(
     // Any other process, such as a Slurm task, may see every device node and be allowed only one.
     // Only a member of its cgroup can find out which, so a child process joins the cgroup.
     let Some(cgroup) = device_cgroup(&cgroups_of(process.pid)) else { return Ok(present) };
-    let mut command = Command::new(subprocess::own_path()?);
+    let mut command = Command::new(subprocess::current_program()?);
     command.arg(PROBE_COMMAND).arg(cgroup).args(present.iter().map(|node| node.on_host()));
     let output = subprocess::run(&mut command, &[], PROBE_TIMEOUT)?;
     let stderr = String::from_utf8_lossy(&output.stderr);
     let allowed: Option<Vec<PathBuf>> = serde_json::from_slice(&output.stdout)
-        .ok_or_log(format_args!("probe the device cgroup ({})", stderr.trim()));
+        .pass_over(format_args!("cannot probe the device cgroup ({})", stderr.trim()));
     if let Some(allowed) = allowed {
         present.retain(|node| allowed.iter().any(|path| path == node.on_host()));
     }

@@ -4,22 +4,23 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use gpushim::command::Runtime;
-use gpushim::record::{Record, Records};
-use gpushim::rootfs::Root;
-use gpushim::subprocess;
-use gpushim::sys::names_in;
+use gpushim_core::wire::state::ContainerState;
+use gpushim_host::log::PassOver;
+use gpushim_host::runtime::Runtime;
+use gpushim_host::state::ContainerStore;
+use gpushim_host::system::files::names_in;
+use gpushim_host::system::rootfs::Root;
+use gpushim_host::system::subprocess;
 use procfs::process::Stat;
 
 use super::cgroup::{can_be_id_prefix, container_ids};
 use super::process::{Process, cgroups_of, proc_path, read_proc};
 use crate::caller::on_path;
-use crate::logging::OkOrLog;
 
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn find(name: &str) -> Result<Process> {
-    let store = Records::under(None).ok_or_log("open the containers' state");
+    let store = ContainerStore::under(None).pass_over("cannot open the containers' state");
     let states = store.map(|store| store.all()).unwrap_or_default();
     let pid = find_pid(name, &states)?.with_context(|| {
         format!(
@@ -35,7 +36,7 @@ pub fn find(name: &str) -> Result<Process> {
     Ok(Process { pid, root, state })
 }
 
-fn find_pid(name: &str, states: &[Record]) -> Result<Option<u32>> {
+fn find_pid(name: &str, states: &[ContainerState]) -> Result<Option<u32>> {
     // A number is a PID, unless it is also the ID of a container.
     let is_known_id = states.iter().any(|state| state.id == name);
     if !is_known_id
@@ -61,7 +62,7 @@ fn is_id_or_prefix(name: &str, id: &str) -> bool {
 }
 
 /// Asks the low-level runtime for the container's PID, which is 0 once the container has stopped.
-fn ask_runtime(container: &Record) -> Option<u32> {
+fn ask_runtime(container: &ContainerState) -> Option<u32> {
     let runtime = Runtime(container.runtime.clone());
     let state = runtime.state(&container.id, container.runtime_root.as_deref())?;
     u32::try_from(state["pid"].as_u64()?).ok().filter(|pid| *pid > 0)
@@ -86,8 +87,9 @@ fn ask_engines(name: &str) -> Option<u32> {
         let mut command = Command::new(on_path(engine)?);
         command.args(["container", "inspect", "--format", "{{.State.Pid}}", "--", name]);
         let output = subprocess::run(&mut command, &[], ENGINE_TIMEOUT)
-            .ok_or_log(format_args!("ask {engine} about {name:?}"))?;
+            .pass_over(format_args!("cannot ask {engine} about {name:?}"))?;
         let pid = String::from_utf8_lossy(&output.stdout).trim().parse();
-        pid.ok_or_log(format_args!("get a PID for {name:?} from {engine}")).filter(|pid| *pid > 0)
+        pid.pass_over(format_args!("cannot get a PID for {name:?} from {engine}"))
+            .filter(|pid| *pid > 0)
     })
 }

@@ -12,10 +12,10 @@ mod watch;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use gpushim::command::one_line;
-use gpushim::node::gpu::{Gpu, Vendor};
-use gpushim::node::rdma::Fabric;
 use gpushim_config::Config;
+use gpushim_core::facts::gpu::Gpu;
+use gpushim_core::vendor::Vendor;
+use gpushim_host::probe;
 use serde_json::json;
 
 pub use self::access::{PROBE_COMMAND, probe};
@@ -50,7 +50,7 @@ const EXAMPLES: &str = "Examples:
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     ensure!((0.01..=3600.0).contains(&args.interval), "--interval must be from 0.01 to 3600");
-    let fabric = Fabric::read(None, config)?;
+    let fabric = probe::rdma::read(None, config)?;
     let processes = args.containers.iter().map(|name| find(name)).collect::<Result<Vec<_>>>()?;
     let vendor = vendor_of(&processes[0]);
     let gpus = host_gpus(vendor, config);
@@ -73,18 +73,18 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// A host can have GPUs of both vendors, so the container's device nodes say which it uses.
+/// A host can have GPUs of several vendors, so the container's device nodes say which it uses.
 fn vendor_of(process: &Process) -> Vendor {
-    let has = |node: &str| process.root.find(node.as_ref()).is_ok();
-    if has("/dev/kfd") && !has("/dev/nvidiactl") { Vendor::Amd } else { Vendor::of_node() }
+    let uses = |vendor: &Vendor| process.root.find(vendor.table().control_node.as_ref()).is_ok();
+    Vendor::all().find(uses).unwrap_or_else(probe::gpus::default_vendor)
 }
 
 /// A failure is only a warning here, because the rest of the report is useful without the GPUs.
 fn host_gpus(vendor: Vendor, config: &Config) -> Vec<Gpu> {
-    match vendor.read(config) {
-        Ok((gpus, _)) => gpus,
+    match probe::gpus::inventory(vendor, config) {
+        Ok(inventory) => inventory.gpus,
         Err(error) => {
-            eprintln!("gpushimctl: {}", one_line(&format!("no GPU is shown: {error:#}")));
+            tracing::warn!("no GPU is shown: {error:#}");
             Vec::new()
         }
     }

@@ -1,7 +1,8 @@
 //! The conditions that containers must meet before NCCL uses NVLink between them.
 
-use gpushim::allocation::numbering::Numbering;
-use gpushim::node::gpu::{Gpu, GpuFacts};
+use gpushim_core::facts::gpu::Gpu;
+use gpushim_core::facts::numbering::Numbering;
+use gpushim_core::wire::inventory::GpuInfo;
 use serde::Serialize;
 
 use super::summary::Summary;
@@ -76,10 +77,10 @@ fn is_linked_to_another(container: &Summary, all: &[Summary], gpus: &[Gpu]) -> b
         .any(|other_gpu| own.iter().any(|gpu| gpu.is_linked_to(other_gpu)))
 }
 
-fn own_gpus<'a>(container: &Summary, gpus: &'a [Gpu]) -> Vec<&'a GpuFacts> {
-    Numbering::of_node(gpus)
+fn own_gpus<'a>(container: &Summary, gpus: &'a [Gpu]) -> Vec<&'a GpuInfo> {
+    Numbering::of_host(gpus)
         .labels()
         .filter(|(_, index)| container.gpus.contains(index))
-        .map(|(gpu, _)| &gpus[gpu].facts)
+        .map(|(gpu, _)| &gpus[gpu].info)
         .collect()
 }

@@ -8,9 +8,10 @@ use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Context, Result};
-use gpushim::record::Record;
-use gpushim::rootfs::Root;
 use gpushim_cdi::bundle::Env;
+use gpushim_core::wire::state::ContainerState;
+use gpushim_host::log::PassOver;
+use gpushim_host::system::rootfs::Root;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::stat::fstat;
 use nix::sys::statvfs::fstatvfs;
@@ -18,13 +19,11 @@ use procfs::net::InterfaceDeviceStatus;
 use procfs::process::{LimitValue, Limits};
 use procfs::{FromRead, ProcessCGroup, ProcessCGroups};
 
-use crate::logging::OkOrLog;
-
 pub struct Process {
     pub pid: u32,
     pub root: Root,
     /// The state that gpushim saved for the container, if gpushim edited it.
-    pub state: Option<Record>,
+    pub state: Option<ContainerState>,
 }
 
 /// A container's `/dev/shm`.
@@ -41,7 +40,7 @@ pub fn proc_path(pid: u32, file: &str) -> PathBuf {
 
 /// Parses `file` in the `/proc` directory of process `pid`.
 pub fn read_proc<T: FromRead>(pid: u32, file: &str) -> Option<T> {
-    T::from_file(proc_path(pid, file)).ok_or_log(format_args!("read /proc/{pid}/{file}"))
+    T::from_file(proc_path(pid, file)).pass_over(format_args!("cannot read /proc/{pid}/{file}"))
 }
 
 pub fn cgroups_of(pid: u32) -> Vec<ProcessCGroup> {
@@ -84,13 +83,13 @@ impl Process {
             let bytes = filesystem.blocks() * filesystem.fragment_size();
             nix::Result::Ok(Shm { identity: (stat.st_dev, stat.st_ino), bytes })
         };
-        read().ok_or_log(format_args!("read /dev/shm of process {}", self.pid))
+        read().pass_over(format_args!("cannot read /dev/shm of process {}", self.pid))
     }
 
     /// The identity of one of the process's namespaces, such as `net:[4026531840]`.
     pub fn namespace(&self, kind: &str) -> Option<String> {
         let link = proc_path(self.pid, "ns").join(kind);
-        let target = link.read_link().ok_or_log(format_args!("read {}", link.display()))?;
+        let target = link.read_link().pass_over(format_args!("cannot read {}", link.display()))?;
         Some(target.display().to_string())
     }
 
@@ -104,7 +103,7 @@ impl Process {
         };
         // A separate thread joins the namespace, so that this thread stays in the host's.
         let name = thread::spawn(read).join().ok().and_then(|name| {
-            name.ok_or_log(format_args!("read the host name of process {}", self.pid))?
+            name.pass_over(format_args!("cannot read the host name of process {}", self.pid))?
         });
         name.or_else(|| self.namespace("uts"))
     }

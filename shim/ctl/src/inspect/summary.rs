@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use gpushim::allocation::job::names_no_gpu;
-use gpushim::allocation::numbering::{Numbering, in_library_order};
-use gpushim::node::gpu::{Gpu, Vendor};
-use gpushim::node::rdma::Fabric;
-use gpushim::plan::Decision;
 use gpushim_cdi::bundle::Env;
 use gpushim_config::words;
+use gpushim_core::facts::gpu::Gpu;
+use gpushim_core::facts::numbering::{Numbering, in_library_order};
+use gpushim_core::facts::rdma::Fabric;
+use gpushim_core::vendor::{Vendor, hides_every_gpu};
+use gpushim_core::wire::state::Decision;
 use serde::Serialize;
 
 use super::access;
@@ -54,9 +54,9 @@ impl Summary {
 
         let openable =
             in_library_order(gpus, |gpu| gpus[*gpu].compute_nodes().all(|n| nodes.contains(&n)));
-        let visible = visible_gpus(env.get(vendor.visible_devices()), &openable, gpus)?;
+        let visible = visible_gpus(env.get(vendor.table().visibility_variable), &openable, gpus)?;
         let (mut own, mut peers) = (Vec::new(), Vec::new());
-        for (gpu, index) in Numbering::of_node(gpus).labels() {
+        for (gpu, index) in Numbering::of_host(gpus).labels() {
             if visible.contains(&gpu) {
                 own.push(index);
             } else if openable.contains(&gpu) {
@@ -87,7 +87,7 @@ impl Summary {
 /// `ROCR_VISIBLE_DEVICES`.
 fn visible_gpus(list: Option<&str>, openable: &[usize], gpus: &[Gpu]) -> Result<Vec<usize>> {
     let Some(list) = list else { return Ok(openable.to_vec()) };
-    if names_no_gpu(list) {
+    if hides_every_gpu(list) {
         return Ok(Vec::new());
     }
     let numbering = Numbering::of(openable.to_vec(), gpus);

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use gpushim::sys::{attribute, names_in};
+use gpushim_host::system::files::{attribute, names_in};
 use serde::Serialize;
 
 use super::summary::Summary;

@@ -3,6 +3,8 @@
 use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use gpushim_host::log::PassOver;
+use gpushim_host::system::subprocess::sibling_program;
 
 use super::args::{Args, Common};
 use super::engine::Engine;
@@ -11,7 +13,6 @@ use super::receipt::Receipt;
 use super::report::{self, Outcome};
 use super::staging::Staging;
 use super::{detect, gather, receipts};
-use crate::logging::OkOrLog;
 use crate::output;
 
 /// An install into one engine that is ready to be written.
@@ -30,7 +31,7 @@ pub fn install(args: &Args) -> Result<()> {
         !name.is_empty() && name.chars().all(is_allowed),
         "--name {name:?}: use letters, digits, - and _"
     );
-    let program = gpushim::subprocess::own_path()?.with_file_name("gpushim");
+    let program = sibling_program("gpushim")?;
     ensure!(program.exists(), "{} is missing; keep it beside gpushimctl", program.display());
     let program = program.to_str().context("gpushim's path is not UTF-8")?;
     let engines = match args.common.engine {
@@ -106,7 +107,7 @@ fn write(staged: &Staged) -> Result<()> {
     if written.is_err()
         && let Some(earlier) = &staged.earlier
     {
-        receipts::save(earlier).ok_or_log("restore the earlier receipt");
+        receipts::save(earlier).pass_over("cannot restore the earlier receipt");
     }
     written
 }
@@ -129,7 +130,7 @@ pub fn uninstall(args: &Common) -> Result<()> {
         if first_error.is_none() {
             first_error = result.err();
         } else {
-            result.ok_or_log("undo another install");
+            result.pass_over("cannot undo another install");
         }
     }
     if outcomes.is_empty() && first_error.is_none() && !args.json {

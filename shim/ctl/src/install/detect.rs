@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::ValueEnum;
+use gpushim_host::log::PassOver;
 
 use super::engine::Engine;
 use super::format::Format;
 use super::plan::{containerd, k3s};
 use crate::caller::{is_root, on_path, xdg_dir};
-use crate::logging::OkOrLog;
 
 /// The engines on this host that the caller has the privileges to set up.
 pub fn engines() -> Vec<Engine> {
@@ -65,7 +65,7 @@ pub fn enroot_system_dir() -> PathBuf {
     }
     // An enroot that was built from source has its `etc` directory beside its `bin` directory.
     if let Some(program) = on_path("enroot")
-        && let Some(program) = program.canonicalize().ok_or_log("resolve the path of enroot")
+        && let Some(program) = program.canonicalize().pass_over("cannot resolve the path of enroot")
         && let Some(bin) = program.parent()
         && bin.with_file_name("etc/enroot").exists()
     {
@@ -80,7 +80,9 @@ fn k3s_template() -> PathBuf {
     let (v3, v2) = (dir.join(k3s::V3_TEMPLATE), dir.join(k3s::V2_TEMPLATE));
     let generates_v3 = || {
         let read = || Format::Toml.parse(&fs::read_to_string(dir.join(k3s::GENERATED_FILE))?);
-        read().ok_or_log("read k3s's config.toml").is_some_and(|config| config["version"] == 3)
+        read()
+            .pass_over("cannot read k3s's config.toml")
+            .is_some_and(|config| config["version"] == 3)
     };
     if v3.exists() || (!v2.exists() && generates_v3()) { v3 } else { v2 }
 }

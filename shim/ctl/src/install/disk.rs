@@ -6,17 +6,18 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpushim_cdi::files::{self, Access};
+use gpushim_host::log::PassOver;
+use gpushim_host::system::files;
+use gpushim_host::system::replace::{Access, replace, temporary_files};
 
 use super::file::Content;
-use crate::logging::OkOrLog;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// Follows the links in `path`, if it exists. A configuration file is often a link into a tree
 /// that another tool manages, so an install edits the target and leaves the link in place.
 pub fn resolve(path: &Path) -> PathBuf {
-    let resolved = path.canonicalize().ok_or_log(format_args!("resolve {}", path.display()));
+    let resolved = path.canonicalize().pass_over(format_args!("cannot resolve {}", path.display()));
     resolved.unwrap_or_else(|| path.into())
 }
 
@@ -44,12 +45,11 @@ pub fn write(path: &Path, content: Option<&Content>) -> io::Result<()> {
     match content {
         Content::File { text, mode } => {
             let access = Access::same_as(path).unwrap_or(Access::PUBLIC);
-            files::replace(path, text.as_bytes(), access.durable(*mode))
+            replace(path, text.as_bytes(), access.durable(*mode))
         }
         Content::Link(target) => {
-            let temporary = path.with_file_name(files::draft_name());
-            symlink(target, &temporary)?;
-            fs::rename(temporary, path)
+            let link = |temporary: &Path| symlink(target, temporary);
+            Ok(temporary_files().make_in(path.with_file_name(""), link)?.persist(path)?)
         }
     }
 }

@@ -4,9 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpushim::hook::toolkit::HOOK_NAME;
-use gpushim::sys::names_in;
 use gpushim_config::Glob;
+use gpushim_core::container::toolkit::HOOK_NAME;
+use gpushim_host::log::PassOver;
+use gpushim_host::system::files::names_in;
 use nix::unistd::{AccessFlags, access};
 
 use super::engine::Engine;
@@ -15,7 +16,6 @@ use super::plan::{Options, Plan, TomlFile, containerd, crio, docker, enroot, k3s
 use super::staging::Staging;
 use super::{detect, disk};
 use crate::caller::{is_root, on_path};
-use crate::logging::OkOrLog;
 
 /// Plans an install. The files that it may change are read through `staging`.
 pub fn plan(engine: Engine, options: &Options, staging: &Staging) -> Result<Plan> {
@@ -38,7 +38,7 @@ pub fn plan(engine: Engine, options: &Options, staging: &Staging) -> Result<Plan
 }
 
 fn docker_facts(staging: &Staging) -> docker::Facts {
-    let hook = match staging.read(&docker::hook_path()).ok_or_log("read the hook as text") {
+    let hook = match staging.read(&docker::hook_path()).pass_over("cannot read the hook as text") {
         Some(None) => docker::Hook::Missing,
         Some(Some(_)) => docker::Hook::ScriptOrLink,
         None => docker::Hook::Binary,
@@ -57,13 +57,14 @@ fn containerd_facts(config: &Path, text: String) -> Result<containerd::Facts> {
             }
         }
     }
-    let main = read_toml(containerd::MAIN_FILE.into()).ok_or_log("read containerd's main file");
+    let main =
+        read_toml(containerd::MAIN_FILE.into()).pass_over("cannot read containerd's main file");
     Ok(containerd::Facts { text, main, imports })
 }
 
 fn k3s_facts(template: &Path, text: String) -> k3s::Facts {
     let generated = read_toml(template.with_file_name(k3s::GENERATED_FILE));
-    k3s::Facts { text, generated: generated.ok_or_log("read the file that k3s generated") }
+    k3s::Facts { text, generated: generated.pass_over("cannot read the file that k3s generated") }
 }
 
 fn crio_facts(config: &Path, text: String) -> Result<crio::Facts> {

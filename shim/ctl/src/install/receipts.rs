@@ -5,15 +5,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpushim::state::name_for;
-use gpushim::sys::names_in;
+use gpushim_core::wire::state::stable_hash;
+use gpushim_host::log::PassOver;
+use gpushim_host::system::files::names_in;
 
 use super::disk;
 use super::engine::Engine;
 use super::file::Content;
 use super::receipt::Receipt;
 use crate::caller::{is_root, xdg_dir};
-use crate::logging::OkOrLog;
 
 fn dir() -> Result<PathBuf> {
     let state =
@@ -22,7 +22,7 @@ fn dir() -> Result<PathBuf> {
 }
 
 fn path_for(engine: Engine, config: &Path) -> Result<PathBuf> {
-    Ok(dir()?.join(format!("{engine}-{}.json", name_for(config.as_os_str().as_bytes()))))
+    Ok(dir()?.join(format!("{engine}-{}.json", stable_hash(config.as_os_str().as_bytes()))))
 }
 
 fn read(path: &Path) -> Result<Receipt> {
@@ -53,7 +53,7 @@ pub(super) fn save(receipt: &Receipt) -> Result<()> {
 pub(super) fn remove(receipt: &Receipt) -> Result<()> {
     fs::remove_file(path_for(receipt.engine, &receipt.config)?)?;
     for dir in receipt.made_dirs.iter().chain([&dir()?]) {
-        fs::remove_dir(dir).ok_or_log(format_args!("remove {}", dir.display()));
+        fs::remove_dir(dir).pass_over(format_args!("cannot remove {}", dir.display()));
     }
     Ok(())
 }
@@ -64,7 +64,7 @@ pub fn problem(receipt: &Receipt) -> Option<String> {
         return Some(format!("{} is gone", receipt.program.display()));
     }
     receipt.edits.iter().find_map(|edit| {
-        let current = disk::read(&edit.path).ok_or_log("check an installed file").flatten();
+        let current = disk::read(&edit.path).pass_over("cannot check an installed file").flatten();
         let problem = edit.problem(current.as_ref())?;
         Some(format!("{} {problem}", edit.path.display()))
     })

@@ -1,12 +1,12 @@
 //! gpushim's entry among the runtimes in an engine's JSON or TOML file.
 
 use anyhow::Result;
+use gpushim_host::log::PassOver;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::format::Format;
 use super::key::{Key, Setting};
-use crate::logging::OkOrLog;
 
 /// Where the entry is in the file. Receipts store this type.
 #[derive(Clone, Deserialize, Serialize)]
@@ -73,7 +73,8 @@ impl Registration {
 
     /// If the entry that was written in `installed` no longer works in `text`, says why.
     pub fn problem(&self, text: &str, installed: &str) -> Option<&'static str> {
-        let parse = |text| self.format.parse(text).ok_or_log("parse an engine's configuration");
+        let parse =
+            |text| self.format.parse(text).pass_over("cannot parse an engine's configuration");
         let current = parse(text).unwrap_or_default();
         let installed = parse(installed).unwrap_or_default();
         let entry = self.entry().get(&current);

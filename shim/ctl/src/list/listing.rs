@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use gpushim::node::gpu::Vendor;
-use gpushim::node::rdma::Port;
 use gpushim_config::PciAddress;
+use gpushim_core::facts::rdma::Port;
+use gpushim_core::vendor::Vendor;
 use serde::Serialize;
 
 #[derive(Serialize)]

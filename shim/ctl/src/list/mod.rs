@@ -4,49 +4,49 @@ mod listing;
 mod print;
 
 use anyhow::Result;
-use gpushim::allocation::numbering::{Numbering, labels, linked_to};
-use gpushim::allocation::{Allocation, Holder};
-use gpushim::container::Container;
-use gpushim::node::Inventory;
-use gpushim::node::gpu::{Gpu, Vendor};
-use gpushim::node::network::interfaces;
-use gpushim::node::rdma::Fabric;
-use gpushim::plan::pairing::pair;
-use gpushim::plan::{rdma_obstacle, usable_rdma};
-use gpushim_cdi::Registry;
 use gpushim_config::{Addresses, Config};
+use gpushim_core::container::Container;
+use gpushim_core::facts::gpu::{Gpu, Inventory};
+use gpushim_core::facts::numbering::{Numbering, labels, linked_to};
+use gpushim_core::facts::rdma::Fabric;
+use gpushim_core::plan::pairing::pair;
+use gpushim_core::policy::Allocation;
+use gpushim_core::start::Start;
+use gpushim_core::vendor::Vendor;
+use gpushim_host::log::PassOver;
+use gpushim_host::probe::network::interfaces;
+use gpushim_host::{caller, probe};
 
 use self::listing::{CdiRow, GpuRow, InterfaceRow, Listing, RdmaRow};
-use crate::logging::OkOrLog;
 use crate::output;
 
 pub fn run(json: bool, config: &Config) -> Result<()> {
-    let vendor = Vendor::of_node();
+    let vendor = probe::gpus::default_vendor();
     // If the driver is broken, the rest of the host is still listed, and then the command fails.
-    let ((gpus, driver), failure) = match vendor.read(config) {
-        Ok(found) => (found, None),
-        Err(error) => (Default::default(), Some(error)),
+    let (inventory, failure) = match probe::gpus::inventory(vendor, config) {
+        Ok(inventory) => (inventory, None),
+        Err(error) => (Inventory::without_driver(vendor), Some(error)),
     };
-    let fabric = Fabric::read(driver.as_ref(), config)?;
-    let mut rows = gpu_rows(vendor, &gpus, &fabric, config);
-    mark_job(&mut rows, &Inventory { vendor, gpus, ..Inventory::default() })?;
-    let problems = driver.iter().filter_map(|driver| driver.failure.clone()).collect();
+    let fabric = probe::rdma::read(inventory.driver.as_ref(), config)?;
     let mut listing = Listing {
-        driver: driver.map(|driver| driver.version),
-        gpus: rows,
+        driver: inventory.driver.as_ref().map(|driver| driver.version.clone()),
+        gpus: gpu_rows(&inventory, &fabric, config),
         rdma: rdma_rows(&fabric, config),
         interfaces: interface_rows(config)?,
         cdi: Vec::new(),
-        problems,
+        problems: inventory.failure().into_iter().map(String::from).collect(),
     };
-    // A host with NVIDIA GPUs can have AMD GPUs as well.
-    if vendor != Vendor::Amd
-        && let Some((gpus, Some(driver))) = Vendor::Amd.read(config).ok_or_log("read the AMD GPUs")
-    {
-        let fabric = Fabric::read(Some(&driver), config)?;
-        listing.gpus.extend(gpu_rows(Vendor::Amd, &gpus, &fabric, config));
+    mark_job(&mut listing.gpus, &inventory, config)?;
+    for other in Vendor::all().filter(|other| *other != vendor) {
+        let found = probe::gpus::inventory(other, config);
+        if let Some(inventory) = found.pass_over(format_args!("cannot read {other}'s GPUs"))
+            && let Some(driver) = &inventory.driver
+        {
+            let fabric = probe::rdma::read(Some(driver), config)?;
+            listing.gpus.extend(gpu_rows(&inventory, &fabric, config));
+        }
     }
-    let registry = Registry::load_all(&config.cdi_dirs);
+    let registry = probe::spec_files::load_all(&config.cdi_dirs);
     for (name, file) in registry.names() {
         match file {
             Ok(file) => listing.cdi.push(CdiRow { name: name.into(), file: file.path.clone() }),
@@ -64,33 +64,36 @@ pub fn run(json: bool, config: &Config) -> Result<()> {
 }
 
 /// If the caller is in a job, marks the GPUs that are allocated to it and those in its reach.
-fn mark_job(rows: &mut [GpuRow], inventory: &Inventory) -> Result<()> {
-    let caller = Container::new(Default::default(), "/".as_ref())?;
-    let allocation = Allocation::of(&caller, None, inventory)?;
-    if allocation.holder == Holder::Job {
-        for (gpu, row) in rows.iter_mut().enumerate() {
-            row.in_reach = Some(allocation.reach.contains(&gpu));
-        }
-        for (gpu, label) in Numbering::of(allocation.gpus, &inventory.gpus).labels() {
-            rows[gpu].allocated_as = Some(label);
-        }
+fn mark_job(rows: &mut [GpuRow], inventory: &Inventory, config: &Config) -> Result<()> {
+    let (container, caller) = (Container::default(), caller::current());
+    let start = Start::new(&container, &caller, config);
+    let Some(job) = &start.job else { return Ok(()) };
+    let scheduler_allocates_gpus =
+        job.config_to_consult().map(|file| probe::scheduler::allocates_gpus(file, &caller));
+    let allocation = Allocation::of(&start, None, inventory, scheduler_allocates_gpus)?;
+    for (gpu, row) in rows.iter_mut().enumerate() {
+        row.in_reach = Some(allocation.reach.contains(&gpu));
+    }
+    for (gpu, label) in Numbering::of(allocation.gpus, &inventory.gpus).labels() {
+        rows[gpu].allocated_as = Some(label);
     }
     Ok(())
 }
 
-fn gpu_rows(vendor: Vendor, gpus: &[Gpu], fabric: &Fabric, config: &Config) -> Vec<GpuRow> {
-    let pairs = pair(&fabric.gpu_places, &usable_rdma(fabric, config));
-    let row = |(index, gpu @ Gpu { facts, node, .. }): (String, &Gpu)| GpuRow {
-        vendor,
+fn gpu_rows(inventory: &Inventory, fabric: &Fabric, config: &Config) -> Vec<GpuRow> {
+    let gpus = &inventory.gpus;
+    let pairs = pair(&fabric.gpu_paths, &fabric.usable(config));
+    let row = |(index, gpu @ Gpu { info, node, .. }): (String, &Gpu)| GpuRow {
+        vendor: inventory.vendor,
         index,
-        uuid: facts.uuid.clone(),
-        pci: facts.pci,
-        model: facts.model.clone(),
+        uuid: info.uuid.clone(),
+        pci: info.pci,
+        model: info.model.clone(),
         node: node.on_host().into(),
         nvlink: linked_to(gpu, gpus),
         allocated_as: None,
         in_reach: None,
-        nearest_rdma: pairs.get(&facts.card).map(|(device, _)| device.name.clone()),
+        nearest_rdma: pairs.get(&info.card).map(|(device, _)| device.name.clone()),
     };
     labels(gpus).into_iter().zip(gpus).map(row).collect()
 }
@@ -98,10 +101,10 @@ fn gpu_rows(vendor: Vendor, gpus: &[Gpu], fabric: &Fabric, config: &Config) -> V
 fn rdma_rows(fabric: &Fabric, config: &Config) -> Vec<RdmaRow> {
     let rows = fabric.devices.iter().map(|device| RdmaRow {
         name: device.name.clone(),
-        pci: device.place.address,
+        pci: device.pci.address,
         node: device.node.as_ref().map(|node| node.path.clone()),
         ports: device.ports.clone(),
-        obstacle: rdma_obstacle(device, config),
+        obstacle: device.obstacle(config),
     });
     rows.collect()
 }

@@ -1,11 +1,12 @@
 //! A GPU or an RDMA device, as `topo` describes it.
 
-use gpushim::allocation::numbering::linked_to;
-use gpushim::node::gpu::{Gpu, GpuFacts, Vendor};
-use gpushim::node::pci::Place;
-use gpushim::node::rdma::{Fabric, RdmaDevice};
-use gpushim::sys::attribute;
 use gpushim_config::{PciAddress, words};
+use gpushim_core::facts::gpu::{Gpu, Inventory};
+use gpushim_core::facts::numbering::linked_to;
+use gpushim_core::facts::pci::PciPath;
+use gpushim_core::facts::rdma::{Fabric, RdmaDevice};
+use gpushim_core::wire::inventory::GpuInfo;
+use gpushim_host::system::files::attribute;
 use serde::Serialize;
 
 use crate::output;
@@ -20,21 +21,21 @@ pub struct Device<'a> {
     pub parent: String,
     pub description: String,
     #[serde(skip)]
-    pub place: Place,
+    pub path: PciPath,
     #[serde(skip)]
-    pub gpu: Option<&'a GpuFacts>,
+    pub gpu: Option<&'a GpuInfo>,
 }
 
 impl<'a> Device<'a> {
-    pub fn of_gpu(index: &str, gpu: &'a Gpu, all: &[Gpu], fabric: &Fabric, vendor: Vendor) -> Self {
-        let facts = &gpu.facts;
-        let place = fabric.gpu_places.iter().find(|place| place.address == Some(facts.card));
-        let mut details = vec![facts.model.clone()];
-        let linked = linked_to(gpu, all);
+    pub fn of_gpu(index: &str, gpu: &'a Gpu, inventory: &Inventory, fabric: &Fabric) -> Self {
+        let info = &gpu.info;
+        let path = fabric.gpu_paths.iter().find(|path| path.address == Some(info.card));
+        let mut details = vec![info.model.clone()];
+        let linked = linked_to(gpu, &inventory.gpus);
         if !linked.is_empty() {
-            details.push(format!("{} to {}", vendor.link_name(facts), output::ranges(&linked)));
+            details.push(format!("{} to {}", inventory.link_name(gpu), output::ranges(&linked)));
         }
-        Self::new(format!("GPU{index}"), place.cloned().unwrap_or_default(), details, Some(facts))
+        Self::new(format!("GPU{index}"), path.cloned().unwrap_or_default(), details, Some(info))
     }
 
     pub fn of_rdma_device(device: &RdmaDevice) -> Self {
@@ -47,24 +48,24 @@ impl<'a> Device<'a> {
         });
         let interfaces = device.ports.iter().filter_map(|port| port.interface.as_ref());
         let details = vec![words::join(ports, " + "), words::join(interfaces, " ")];
-        Self::new(device.name.clone(), device.place.clone(), details, None)
+        Self::new(device.name.clone(), device.pci.clone(), details, None)
     }
 
     fn new(
         name: String,
-        place: Place,
+        path: PciPath,
         mut details: Vec<String>,
-        gpu: Option<&'a GpuFacts>,
+        gpu: Option<&'a GpuInfo>,
     ) -> Self {
-        details.extend(place.address.and_then(pcie_link));
+        details.extend(path.address.and_then(pcie_link));
         details.retain(|detail| !detail.is_empty());
         Self {
             name,
-            pci: place.address,
-            numa_node: place.numa_node,
-            parent: parent(&place.bridges),
+            pci: path.address,
+            numa_node: path.numa_node,
+            parent: parent(&path.bridges),
             description: details.join(", "),
-            place,
+            path,
             gpu,
         }
     }

@@ -1,8 +1,8 @@
 //! The distance between every two devices, in the notation of `nvidia-smi topo -m`.
 
 use anyhow::Result;
-use gpushim::node::gpu::Vendor;
-use gpushim::node::pci::Closeness;
+use gpushim_core::facts::pci::Closeness;
+use gpushim_core::vendor::Vendor;
 
 use super::device::Device;
 use crate::output;
@@ -42,8 +42,8 @@ fn distance(from: &Device, to: &Device, vendor: Vendor) -> String {
             Vendor::Amd => "XGMI".into(),
         };
     }
-    let depth = from.place.bridges.len().max(to.place.bridges.len());
-    match from.place.closeness(&to.place) {
+    let depth = from.path.bridges.len().max(to.path.bridges.len());
+    match from.path.closeness(&to.path) {
         Closeness::Switch(shared) if depth <= shared + 1 => "PIX",
         Closeness::Switch(_) => "PXB",
         Closeness::HostBridge => "PHB",

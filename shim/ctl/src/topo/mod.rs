@@ -5,25 +5,23 @@ mod matrix;
 mod tree;
 
 use anyhow::Result;
-use gpushim::allocation::numbering::labels;
-use gpushim::node::gpu::Vendor;
-use gpushim::node::rdma::Fabric;
 use gpushim_config::Config;
+use gpushim_core::facts::numbering::labels;
+use gpushim_host::probe;
 use serde_json::json;
 
 use self::device::Device;
 use crate::output;
 
 pub fn run(json: bool, config: &Config) -> Result<()> {
-    let vendor = Vendor::of_node();
-    let (gpus, driver) = vendor.read(config)?;
-    let fabric = Fabric::read(driver.as_ref(), config)?;
+    let inventory = probe::gpus::inventory(probe::gpus::default_vendor(), config)?;
+    let fabric = probe::rdma::read(inventory.driver.as_ref(), config)?;
     let mut devices = Vec::new();
-    for (index, gpu) in labels(&gpus).iter().zip(&gpus) {
-        devices.push(Device::of_gpu(index, gpu, &gpus, &fabric, vendor));
+    for (index, gpu) in labels(&inventory.gpus).iter().zip(&inventory.gpus) {
+        devices.push(Device::of_gpu(index, gpu, &inventory, &fabric));
     }
     devices.extend(fabric.devices.iter().map(Device::of_rdma_device));
-    let distances = matrix::distances(&devices, vendor);
+    let distances = matrix::distances(&devices, inventory.vendor);
 
     if json {
         return output::json(

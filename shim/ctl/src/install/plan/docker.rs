@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use gpushim::hook::toolkit::HOOK_NAME;
+use gpushim_core::container::toolkit::HOOK_NAME;
 use serde_json::json;
 
 use super::types::{Options, Plan};

@@ -1,0 +1,62 @@
+//! Writing adjustments into a bundle's `config.json`.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use gpushim_cdi::bundle::Document;
+use serde_json::value::to_raw_value;
+
+use super::process::limit_memlock;
+use crate::container::{Container, toolkit};
+use crate::lower::Adjustments;
+use crate::wire::hook::DRIVER_FIELD;
+
+/// `document` must be the configuration that `container` was read from, with no edit made yet.
+pub fn apply(
+    adjustments: &Adjustments,
+    container: &Container,
+    document: &mut Document,
+) -> Result<()> {
+    let Adjustments {
+        edits,
+        driver,
+        memlock,
+        shm_size,
+        unset_env,
+        drops_toolkit_hook,
+        // The first process's visibility variable is already among the edits.
+        visibility: _,
+    } = adjustments;
+    ensure!(unset_env.is_empty(), "gpushim unsets variables only under enroot");
+    if let Some(driver) = driver {
+        document.set(&[DRIVER_FIELD], driver)?;
+    }
+    if let Some(size) = shm_size {
+        resize_shm(document, container, size)?;
+    }
+    if let Some(bytes) = memlock {
+        limit_memlock(document, &["process", "rlimits"], *bytes)?;
+    }
+    if *drops_toolkit_hook {
+        let mut hooks = container.bundle.hooks.prestart.iter();
+        let listed = document.list(&["hooks", "prestart"])?;
+        listed.retain(|_| hooks.next().is_some_and(|hook| !toolkit::is_hook(&hook.path)));
+    }
+    edits.apply(document)
+}
+
+/// Changes only the `size` option, so that the mount keeps its other fields and its position.
+fn resize_shm(document: &mut Document, container: &Container, size: &str) -> Result<()> {
+    let mut mounts = document.list(&["mounts"])?.iter_mut().zip(&container.bundle.mounts);
+    let Some((json, shm)) = mounts.rfind(|(_, mount)| mount.destination == Path::new("/dev/shm"))
+    else {
+        return Ok(());
+    };
+    let mut options = shm.options.clone();
+    options.retain(|option| !option.starts_with("size="));
+    options.push(format!("size={size}"));
+    let mut entry = Document::parse(json.get())?;
+    entry.set(&["options"], &options)?;
+    *json = to_raw_value(&entry)?;
+    Ok(())
+}

@@ -1,0 +1,6 @@
+//! Writing adjustments in the form that each way of starting a container takes.
+
+pub mod bundle;
+pub mod enroot;
+pub mod process;
+pub mod spec;

@@ -1,0 +1,25 @@
+//! The process that starts a container: an engine, a scheduler or a user.
+
+use gpushim_cdi::bundle::Env;
+
+use crate::scheduler::SCHEDULERS;
+
+#[derive(Clone, Debug, Default)]
+pub struct Caller {
+    /// The environment that gpushim was started with. Unlike the container's environment, none of it
+    /// comes from the image.
+    pub env: Env,
+    /// The caller runs in a user namespace, as a rootless engine does.
+    pub in_user_namespace: bool,
+    /// The caller is enroot, which runs no OCI runtime.
+    pub is_enroot: bool,
+}
+
+impl Caller {
+    /// Whether the other tasks of a step will join the container that is built for this one, as they
+    /// do under Pyxis.
+    pub fn builds_for_every_task(&self) -> bool {
+        let mut variables = SCHEDULERS.iter().filter_map(|row| row.shared_container_variable);
+        self.is_enroot && variables.any(|name| self.env.get(name).is_some())
+    }
+}

@@ -1,0 +1,9 @@
+//! The container that is being started, as its engine describes it.
+
+mod devices;
+pub mod enroot;
+pub mod kubernetes;
+mod model;
+pub mod toolkit;
+
+pub use self::model::Container;

@@ -1,0 +1,87 @@
+//! A container's bundle, and what the engine has already given it.
+
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
+
+use gpushim_cdi::DeviceNode;
+use gpushim_cdi::bundle::View;
+
+use super::devices::{self, DeviceIndex};
+use super::toolkit;
+use crate::vendor::Vendor;
+
+#[derive(Clone, Debug, Default)]
+pub struct Container {
+    pub bundle: View,
+    /// The bundle's directory.
+    pub dir: PathBuf,
+    /// The root filesystem's path on the host.
+    pub root: PathBuf,
+    devices: OnceCell<DeviceIndex>,
+}
+
+impl Container {
+    /// `dir` must be absolute.
+    pub fn new(bundle: View, dir: &Path) -> Self {
+        let root = dir.join(&bundle.root.path);
+        Self { bundle, dir: dir.into(), root, devices: OnceCell::new() }
+    }
+
+    /// The value of a variable in the container's environment, which its image can set.
+    pub fn env(&self, name: &str) -> Option<&str> {
+        self.bundle.process.env.get(name)
+    }
+
+    pub fn calls_toolkit_hook(&self) -> bool {
+        self.bundle.hooks.prestart.iter().any(|hook| toolkit::is_hook(&hook.path))
+    }
+
+    pub fn has_private_dev(&self) -> bool {
+        self.bundle.mount_at("/dev").is_some_and(|dev| dev.is_new_tmpfs())
+    }
+
+    pub fn has_user_namespace(&self) -> bool {
+        self.bundle.namespace("user").is_some()
+    }
+
+    /// This is how NVIDIA's toolkit tells a privileged container.
+    pub fn has_cap_sys_admin(&self) -> bool {
+        self.bundle.process.capabilities.bounding.iter().any(|name| name == "CAP_SYS_ADMIN")
+    }
+
+    /// Whether the engine lets the container open every device of the host.
+    pub fn is_privileged(&self) -> bool {
+        devices::allows_every_device(&self.bundle.linux)
+    }
+
+    /// Whether the engine has given the container this device by name, under any path.
+    pub fn was_given(&self, node: &DeviceNode) -> bool {
+        !self.devices().given_paths((node.major, node.minor)).is_empty()
+    }
+
+    /// Whether the engine has given the container this device by name, at the same path.
+    pub fn was_given_at_its_path(&self, node: &DeviceNode) -> bool {
+        self.devices().given_paths((node.major, node.minor)).contains(&node.path)
+    }
+
+    /// The vendor of the GPUs that the engine has given the container, if it has given any.
+    pub fn given_gpu_vendor(&self) -> Option<Vendor> {
+        Vendor::of_device_nodes(&self.devices().all_given())
+    }
+
+    /// Whether the bundle, as the engine wrote it, lets the container open this device node.
+    pub fn can_open(&self, node: &DeviceNode) -> bool {
+        let numbers = (node.major, node.minor);
+        let is_bind_mounted = || {
+            self.bundle.mounts.iter().filter(|mount| mount.is_bind()).any(|mount| {
+                let below = node.on_host().strip_prefix(&mount.source);
+                below.is_ok_and(|below| mount.destination.join(below) == node.path)
+            })
+        };
+        self.devices().allows(numbers) && (self.devices().lists(numbers) || is_bind_mounted())
+    }
+
+    fn devices(&self) -> &DeviceIndex {
+        self.devices.get_or_init(|| DeviceIndex::of(&self.bundle.linux))
+    }
+}

@@ -1,0 +1,97 @@
+//! One vendor's GPUs and driver.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail};
+use gpushim_cdi::{DeviceNode, Mount};
+use gpushim_config::{GpuSelector, PciAddress};
+
+use crate::vendor::Vendor;
+use crate::wire::driver::DriverFiles;
+use crate::wire::inventory::GpuInfo;
+
+/// GPUs, as indices into `Inventory::gpus`. They iterate in PCI order.
+pub type GpuSet = BTreeSet<usize>;
+
+#[derive(Clone, Debug)]
+pub struct Inventory {
+    pub vendor: Vendor,
+    /// The GPUs that the caller can open, in PCI order.
+    pub gpus: Vec<Gpu>,
+    /// `None` if the driver is not loaded.
+    pub driver: Option<Driver>,
+}
+
+/// A whole card, a MIG device or an AMD partition.
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub info: GpuInfo,
+    pub node: DeviceNode,
+    /// The device nodes that a MIG device needs in addition to its parent's.
+    pub caps: Vec<DeviceNode>,
+    /// Its other device nodes in `/dev/dri`, for graphics and video.
+    pub display: Vec<DeviceNode>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Driver {
+    pub version: String,
+    pub files: DriverFiles,
+    pub control_nodes: Vec<DeviceNode>,
+    /// The sockets of those of the driver's daemons that are running.
+    pub sockets: Vec<Mount>,
+    /// Every card that the kernel lists, in PCI order, whether or not the caller can open it.
+    pub cards: Vec<PciAddress>,
+    /// Why a GPU is left out, if one has failed.
+    pub failure: Option<String>,
+}
+
+impl Gpu {
+    /// The device nodes without which it cannot compute.
+    pub fn compute_nodes(&self) -> impl Iterator<Item = &DeviceNode> {
+        std::iter::once(&self.node).chain(&self.caps)
+    }
+}
+
+impl Inventory {
+    pub fn without_driver(vendor: Vendor) -> Self {
+        Self { vendor, gpus: Vec::new(), driver: None }
+    }
+
+    pub fn loaded_driver(&self) -> Result<&Driver> {
+        self.driver.as_ref().with_context(|| {
+            format!(
+                "no {} driver is loaded on this host; load it, or run the container on a host with GPUs",
+                self.vendor
+            )
+        })
+    }
+
+    pub fn matching(&self, test: impl Fn(&Gpu) -> bool) -> GpuSet {
+        (0..self.gpus.len()).filter(|index| test(&self.gpus[*index])).collect()
+    }
+
+    /// The name of what links `gpu` to other GPUs, such as NVLink.
+    pub fn link_name(&self, gpu: &Gpu) -> &'static str {
+        let table = self.vendor.table();
+        if gpu.info.domain.is_some() { table.link_domain } else { table.link }
+    }
+
+    /// Why a GPU is left out, if one has failed.
+    pub fn failure(&self) -> Option<&str> {
+        self.driver.as_ref()?.failure.as_deref()
+    }
+
+    pub fn check_none_failed(&self) -> Result<()> {
+        let Some(failure) = self.failure() else { return Ok(()) };
+        bail!("{failure}; until then, name the others by UUID or PCI address")
+    }
+
+    /// Refuses an index while a failed GPU is left out, because it could name the wrong GPU.
+    pub fn check_unambiguous(&self, selector: &GpuSelector) -> Result<()> {
+        match selector {
+            GpuSelector::Indices(..) | GpuSelector::Mig(..) => self.check_none_failed(),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! What was read from the host, and the parsers of the files that it is read from.
+
+pub mod gpu;
+pub mod kfd;
+mod model;
+pub mod network;
+pub mod numbering;
+pub mod pci;
+pub mod preparation;
+pub mod rdma;
+pub mod specs;
+pub mod topology;
+
+pub use self::model::{Facts, GpuFacts, MpsDaemon, UNLIMITED_MEMLOCK};

@@ -1,0 +1,69 @@
+//! The facts that were read for one request. A part that the request did not need is `None`.
+
+use anyhow::{Context, Result};
+use gpushim_cdi::{ContainerEdits, DeviceNode};
+
+use super::gpu::Inventory;
+use super::network::Network;
+use super::preparation::Preparation;
+use super::rdma::Fabric;
+use super::specs::SpecDevices;
+
+/// The value of `RLIM_INFINITY`.
+pub const UNLIMITED_MEMLOCK: u64 = u64::MAX;
+
+#[derive(Debug, Default)]
+pub struct Facts {
+    pub specs: SpecDevices,
+    pub gpus: Option<GpuFacts>,
+    pub rdma: Option<Fabric>,
+    /// The highest memlock limit that the caller can give.
+    pub memlock_ceiling: Option<u64>,
+    pub network: Option<Network>,
+    /// What a start must first do to the host. The other facts already include the device nodes that
+    /// these steps will create.
+    pub preparation: Vec<Preparation>,
+}
+
+/// The facts for a container that gets GPUs or their driver.
+#[derive(Debug)]
+pub struct GpuFacts {
+    pub inventory: Inventory,
+    /// The container's root filesystem cannot be written, even before the container starts.
+    pub root_is_read_only: bool,
+    /// The device nodes of every GPU, whether or not the caller can open them. They are read only for
+    /// a container that several tasks share.
+    pub every_gpu_node: Option<Vec<DeviceNode>>,
+    /// What the host has for each of `Request::companions`, if the driver has such devices.
+    pub companions: Option<Vec<ContainerEdits>>,
+    pub mps: Option<MpsDaemon>,
+    /// Whether the scheduler's configuration says that it allocates GPUs.
+    pub scheduler_allocates_gpus: Option<bool>,
+}
+
+/// A running MPS control daemon.
+#[derive(Clone, Debug)]
+pub struct MpsDaemon {
+    /// A daemon that does not run as root serves only this user.
+    pub uid: u32,
+    /// The container's `/dev/shm` is already the daemon's.
+    pub shares_shm: bool,
+}
+
+impl Facts {
+    pub fn rdma(&self) -> Result<&Fabric> {
+        self.rdma.as_ref().with_context(|| not_probed("the RDMA devices"))
+    }
+
+    pub fn memlock_ceiling(&self) -> Result<u64> {
+        self.memlock_ceiling.with_context(|| not_probed("the memlock limit"))
+    }
+
+    pub fn network(&self) -> Result<&Network> {
+        self.network.as_ref().with_context(|| not_probed("the network interfaces"))
+    }
+}
+
+fn not_probed(part: &str) -> String {
+    format!("the plan needs {part}, and gpushim did not probe for that; please report this bug")
+}

@@ -1,0 +1,35 @@
+//! The host's interfaces, and the network namespace that the container will have.
+
+use std::path::PathBuf;
+
+use ipnet::Ipv4Net;
+
+#[derive(Debug)]
+pub struct Network {
+    pub interfaces: Vec<Interface>,
+    pub namespace: Namespace,
+    /// The paths of the configured IPAM plugins that are installed.
+    pub plugins: Vec<PathBuf>,
+    /// The caller has the privilege to make child links of the host's interfaces.
+    pub may_attach: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Interface {
+    pub name: String,
+    /// It is switched on and has a carrier.
+    pub up: bool,
+    pub index: u32,
+    pub ethernet: bool,
+    /// The primary address.
+    pub address: Option<Ipv4Net>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Namespace {
+    Host,
+    /// The runtime will make one for this container.
+    New,
+    /// The container joins an existing one, which has these interfaces.
+    Joined(Vec<Interface>),
+}

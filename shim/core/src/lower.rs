@@ -1,0 +1,136 @@
+//! Turning a plan into adjustments: the concrete changes to a container, complete with hooks.
+//!
+//! Every way of starting a container goes through `lower`. It names every field of `Plan`, and each
+//! user of the result names every field of `Adjustments`. A new field therefore does not compile
+//! until each of them carries it out, refuses it, or says why it does not apply.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use gpushim_cdi::{ContainerEdits, Mount};
+use serde::Serialize;
+
+use crate::container::{Container, kubernetes};
+use crate::plan::Plan;
+use crate::wire::driver::DriverMount;
+use crate::wire::hook::Hook;
+use crate::wire::state::{StateLocation, Visibility};
+
+/// What will carry the adjustments out. `program` is the `gpushim` binary, which the hooks call.
+#[derive(Clone, Copy)]
+pub enum Target<'a> {
+    /// An OCI runtime, which reads the container's `config.json` at the absolute path `config`.
+    Bundle {
+        container: &'a Container,
+        config: &'a Path,
+        program: &'a Path,
+        state: &'a StateLocation,
+    },
+    /// An engine that reads a CDI spec, for any container.
+    Spec { program: &'a Path },
+    /// gpushim's enroot hook, which acts at once and can leave no hooks for later.
+    Enroot,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Adjustments {
+    /// Device nodes, mounts, variables and hooks, including gpushim's hooks.
+    pub edits: ContainerEdits,
+    /// The driver, unless a hook has it in its argument. A bundle stores it for the driver hook, and
+    /// the enroot hook installs it directly.
+    pub driver: Option<DriverMount>,
+    pub memlock: Option<u64>,
+    /// The `size` option for `/dev/shm`.
+    pub shm_size: Option<String>,
+    /// How to translate a visibility variable that a later `exec` sets.
+    pub visibility: Option<Visibility>,
+    pub unset_env: Vec<&'static str>,
+    pub drops_toolkit_hook: bool,
+}
+
+pub fn lower(plan: &Plan, target: Target) -> Result<Adjustments> {
+    let Plan {
+        edits,
+        driver,
+        interfaces,
+        memlock,
+        shm_size,
+        visibility,
+        unset,
+        drops_toolkit_hook,
+        // These only describe the changes above.
+        gpus: _,
+        peers: _,
+        rdma: _,
+        decisions: _,
+        // This changes the host, and not the container.
+        preparation: _,
+    } = plan;
+    let mut adjustments = Adjustments {
+        edits: edits.clone(),
+        driver: None,
+        memlock: *memlock,
+        shm_size: shm_size.clone(),
+        visibility: visibility.clone(),
+        unset_env: unset.clone(),
+        drops_toolkit_hook: *drops_toolkit_hook,
+    };
+    if let Some(mount) = driver {
+        add_driver(&mut adjustments, mount.clone(), target)?;
+    }
+
+    let Target::Bundle { container, program, state, .. } = target else {
+        ensure!(interfaces.is_empty(), "only an OCI runtime can attach host interfaces");
+        return Ok(adjustments);
+    };
+    let hooks = &mut adjustments.edits.hooks;
+    if !interfaces.is_empty() {
+        let (interfaces, owner) = (interfaces.clone(), namespace_owner(container));
+        hooks.push(Hook::Attach { state: state.clone(), interfaces, owner }.to_cdi(program)?);
+    }
+    if !plan.changes_nothing() {
+        let release = Hook::Release { state: state.clone(), interfaces: !interfaces.is_empty() };
+        hooks.push(release.to_cdi(program)?);
+    }
+    Ok(adjustments)
+}
+
+/// Under a runtime, the driver's directory is a tmpfs that a hook fills.
+fn add_driver(adjustments: &mut Adjustments, mount: DriverMount, target: Target) -> Result<()> {
+    let tmpfs = Mount {
+        host_path: "tmpfs".into(),
+        container_path: mount.dir.clone(),
+        options: ["nosuid", "nodev", "mode=755", "size=64m"].map(String::from).into(),
+        fs_type: Some("tmpfs".into()),
+        ..Mount::default()
+    };
+    let (hook, program) = match target {
+        Target::Enroot => {
+            adjustments.driver = Some(mount);
+            return Ok(());
+        }
+        Target::Spec { program } => (Hook::Driver { root: None, mount }, program),
+        // Inside a user namespace, the hook may not be allowed to read the bundle.
+        Target::Bundle { container, program, .. } if container.has_user_namespace() => {
+            (Hook::Driver { root: Some(container.root.clone()), mount }, program)
+        }
+        Target::Bundle { container, config, program, .. } => {
+            adjustments.driver = Some(mount);
+            (Hook::DriverInBundle { root: container.root.clone(), config: config.into() }, program)
+        }
+    };
+    adjustments.edits.mounts.push(tmpfs);
+    adjustments.edits.hooks.push(hook.to_cdi(program)?);
+    Ok(())
+}
+
+/// The `owner` field of `Hook::Attach`.
+fn namespace_owner(container: &Container) -> Option<String> {
+    let namespace = container.bundle.namespace("network");
+    if namespace.is_some_and(|namespace| namespace.path.as_os_str().is_empty()) {
+        Some(String::new())
+    } else {
+        kubernetes::sandbox_id(&container.bundle).map(String::from)
+    }
+}

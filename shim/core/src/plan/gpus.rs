@@ -1,0 +1,164 @@
+//! The container's own GPUs.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use gpushim_config::Gpus;
+
+use super::draft::Draft;
+use crate::facts::GpuFacts;
+use crate::facts::gpu::{Gpu, GpuSet, Inventory};
+use crate::facts::numbering::{Numbering, labels};
+use crate::policy::{Allocation, AllocationSource};
+use crate::request::Asked;
+use crate::scheduler::Job;
+use crate::vendor::Vendor;
+
+pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) -> Result<GpuSet> {
+    let Draft { container, request, facts, .. } = *draft;
+    let all = &inventory.gpus;
+    let from_engine =
+        inventory.matching(|gpu| gpu.compute_nodes().all(|node| container.was_given(node)));
+    let from_specs = allocation.select_from_specs(&facts.specs, inventory)?;
+
+    // Each own GPU, with the first reason that was found for it.
+    let mut own: BTreeMap<usize, &str> = BTreeMap::new();
+    let mut claim = |gpus: &GpuSet, reason| {
+        for gpu in gpus {
+            own.entry(*gpu).or_insert(reason);
+        }
+    };
+    claim(&from_engine, "already in the bundle");
+    claim(&from_specs, "brought by a CDI spec");
+    if let Some(asked) = &request.gpus {
+        let numbering = Numbering::of(allocation.gpus.iter().copied(), all);
+        claim(&select(draft, inventory, allocation, asked, &numbering)?, &asked.origin);
+    }
+    for asked in request.vendor_gpus.iter().chain(&facts.specs.from_inventory) {
+        let numbering = Numbering::of_host(all);
+        claim(&select(draft, inventory, allocation, asked, &numbering)?, &asked.origin);
+    }
+    if let Some(failure) = inventory.failure() {
+        draft.warn("a GPU has failed", failure);
+    }
+    warn_if_withdrawn(draft);
+    if request.allocated_gpus {
+        check_default_gpus(draft, inventory, allocation)?;
+        claim(&allocation.default_gpus, "the allocation");
+    }
+
+    let labels = labels(all);
+    for (index, reason) in &own {
+        let gpu = &all[*index];
+        // The engine or a spec may have given the GPU under another path. It needs no second one.
+        if !from_engine.contains(index) && !from_specs.contains(index) {
+            draft.give(gpu.compute_nodes().chain(&gpu.display));
+        }
+        draft.plan.gpus.push(gpu.info.uuid.clone());
+        draft.note(format!("own {}", describe(gpu, &labels[*index])), reason);
+    }
+    Ok(own.into_keys().collect())
+}
+
+/// Handles a container that all the tasks of a step share, and returns false for any other.
+///
+/// Such a container's variables would overwrite those of each task. So it gets every GPU's device
+/// node and no visibility variable, and Slurm's cgroups and variables keep the tasks apart.
+pub fn add_for_every_task(draft: &mut Draft, facts: &GpuFacts, allocation: &Allocation) -> bool {
+    let Draft { start, container, request, .. } = *draft;
+    let Some(nodes) = facts.every_gpu_node.as_ref().filter(|nodes| !nodes.is_empty()) else {
+        return false;
+    };
+    let declines =
+        request.gpus.iter().chain(&request.vendor_gpus).any(|asked| asked.value == Gpus::None);
+    // The task that builds the container may have no GPU while the others do.
+    let step_has_gpus =
+        !allocation.gpus.is_empty() || start.job.as_ref().is_some_and(Job::has_gpus_on_host);
+    if declines || !step_has_gpus {
+        return false;
+    }
+
+    draft.serves_every_task = true;
+    draft.give(nodes);
+    draft.note(
+        "every GPU's device node",
+        "the step's tasks share this container, and Slurm confines each",
+    );
+    if let Some(asked) = request.gpus.as_ref().filter(|asked| asked.value != Gpus::All) {
+        draft.warn(
+            asked,
+            "has no effect under Pyxis, where each task has the GPUs that Slurm gives it",
+        );
+    }
+    for name in Vendor::all().map(|vendor| vendor.table().visibility_variable) {
+        if container.env(name).is_some() {
+            draft.plan.unset.push(name);
+            draft.note(name, "left to each task");
+        }
+    }
+    true
+}
+
+pub fn warn_if_withdrawn(draft: &mut Draft) {
+    if let Some(asked) = &draft.request.withdrawn {
+        draft.warn("no GPU", format!("{asked}: the kubelet has allocated none to this container"));
+    }
+}
+
+pub fn describe(gpu: &Gpu, label: &str) -> String {
+    format!("GPU {label} ({}, {})", gpu.info.pci, gpu.node.path.display())
+}
+
+fn check_default_gpus(
+    draft: &mut Draft,
+    inventory: &Inventory,
+    allocation: &Allocation,
+) -> Result<()> {
+    if allocation.default_gpus.is_empty() {
+        let listed = inventory.loaded_driver().context("the allocated GPUs")?.cards.len();
+        ensure!(
+            allocation.source != AllocationSource::Pod,
+            "the kubelet allocated none of the node's {listed} GPUs; restart the device plugin"
+        );
+        draft.warn("no GPU", "the job can open none of those that it names");
+    }
+    Ok(())
+}
+
+fn select(
+    draft: &mut Draft,
+    inventory: &Inventory,
+    allocation: &Allocation,
+    asked: &Asked<Gpus>,
+    numbering: &Numbering,
+) -> Result<GpuSet> {
+    let is_scheduled = allocation.source != AllocationSource::Host;
+    if asked.value == Gpus::None {
+        return Ok(GpuSet::new());
+    }
+    if asked.value == Gpus::All && is_scheduled && allocation.gpus.is_empty() {
+        draft.warn("no GPU", format!("{asked}: the allocation is empty"));
+        return Ok(GpuSet::new());
+    }
+    let origin = || asked.to_string();
+    let listed = inventory.loaded_driver().with_context(origin)?.cards.len();
+    ensure!(
+        !inventory.gpus.is_empty(),
+        "{asked}: this caller can open none of the host's {listed} GPUs; check its device cgroup and \
+         the permissions of their device nodes"
+    );
+    if let Gpus::List(selectors) = &asked.value {
+        for selector in selectors {
+            inventory.check_unambiguous(selector).with_context(origin)?;
+        }
+    } else if allocation.source != AllocationSource::Pod {
+        // "All" would silently lack a failed GPU. Pods are exempt: the kubelet names their GPUs by
+        // UUID, and a device plugin, which asks for all, must go on serving the healthy ones.
+        inventory.check_none_failed().with_context(origin)?;
+    }
+    let open = inventory.gpus.chunk_by(|a, b| a.info.card == b.info.card).count();
+    if !is_scheduled && open < listed {
+        draft.warn(asked, format!("counts the {open} of {listed} GPUs that this caller can open"));
+    }
+    allocation.select(&asked.value, numbering).with_context(origin)
+}

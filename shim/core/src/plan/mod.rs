@@ -1,0 +1,123 @@
+//! Deciding what a container gets, and why.
+
+pub mod catalog;
+mod draft;
+mod driver;
+mod env;
+mod gpus;
+mod model;
+mod mps;
+mod net;
+pub mod pairing;
+mod peers;
+pub mod pool;
+mod rdma;
+mod shm;
+mod specs;
+mod visibility;
+
+use anyhow::{Context, Result};
+use gpushim_config::{Gpus, Rdma};
+
+use self::draft::Draft;
+pub use self::model::Plan;
+use self::rdma::Card;
+use crate::facts::gpu::GpuSet;
+use crate::facts::numbering::labels;
+use crate::facts::{Facts, GpuFacts};
+use crate::policy::{Admitted, Allocation};
+use crate::start::Start;
+
+pub fn plan(start: &Start, admitted: &Admitted, facts: &Facts) -> Result<Plan> {
+    let mut draft = Draft::new(start, admitted, facts);
+    specs::add(&mut draft);
+    driver::drop_toolkit_hook(&mut draft);
+    let cards = match &facts.gpus {
+        Some(gpu_facts) => add_gpus(&mut draft, gpu_facts)?,
+        None => add_no_gpu(&mut draft)?,
+    };
+
+    let (rdma, interfaces) = choose_rdma_and_interfaces(&mut draft, &cards)?;
+    let by_variable = rdma::choose_by_variable(&mut draft)?;
+    rdma::add(&mut draft, &[rdma.as_slice(), &by_variable].concat())?;
+    env::name_interfaces(&mut draft, &interfaces);
+    if !rdma.is_empty() {
+        env::hide_other_rdma_devices(&mut draft, &rdma, &interfaces)?;
+    }
+    net::add(&mut draft, interfaces);
+    if !rdma.is_empty() {
+        env::share_topology(&mut draft)?;
+    }
+
+    let has_several_gpus =
+        draft.serves_every_task || draft.plan.gpus.len() + draft.plan.peers.len() > 1;
+    // An MPS client has the daemon's /dev/shm instead.
+    if (has_several_gpus || !rdma.is_empty()) && draft.request.mps.is_none() {
+        shm::grow(&mut draft);
+    }
+    Ok(draft.plan)
+}
+
+/// Adds the own GPUs, their peers and the driver. Returns the cards to choose RDMA devices for.
+fn add_gpus(draft: &mut Draft, facts: &GpuFacts) -> Result<Vec<Card>> {
+    let inventory = &facts.inventory;
+    let pod = draft.admitted.pod();
+    let allocation = Allocation::of(draft.start, pod, inventory, facts.scheduler_allocates_gpus)?;
+    if gpus::add_for_every_task(draft, facts, &allocation) {
+        driver::add(draft, facts, &GpuSet::new())?;
+        mps::add(draft, facts.mps.as_ref())?;
+        let cards = inventory.loaded_driver()?.cards.iter();
+        return Ok(cards.map(|card| Card { address: *card, label: card.to_string() }).collect());
+    }
+
+    let own = gpus::add(draft, inventory, &allocation)?;
+    let peers = peers::add(draft, inventory, &allocation, &own)?;
+    match &draft.request.vendor_gpus {
+        // `NVIDIA_VISIBLE_DEVICES=none` asks for the driver without a GPU.
+        Some(asked) if asked.value == Gpus::None => {
+            driver::add(draft, facts, &own).with_context(|| asked.to_string())?;
+        }
+        _ if !own.is_empty() => driver::add(draft, facts, &own)?,
+        _ => {}
+    }
+    mps::add(draft, if own.is_empty() { None } else { facts.mps.as_ref() })?;
+    visibility::hide_other_gpus(draft, inventory, &own, &peers)?;
+
+    let labels = labels(&inventory.gpus);
+    let card =
+        |gpu: usize| Card { address: inventory.gpus[gpu].info.card, label: labels[gpu].clone() };
+    Ok(own.into_iter().map(card).collect())
+}
+
+/// Answers the parts of a request that would have needed a GPU.
+fn add_no_gpu(draft: &mut Draft) -> Result<Vec<Card>> {
+    gpus::warn_if_withdrawn(draft);
+    peers::refuse_without_gpu(draft)?;
+    mps::add(draft, None)?;
+    Ok(Vec::new())
+}
+
+/// RDMA devices and interfaces are chosen together, because a RoCE device is useless without its
+/// interface.
+fn choose_rdma_and_interfaces<'a>(
+    draft: &mut Draft<'a>,
+    cards: &[Card],
+) -> Result<(Vec<rdma::Chosen<'a>>, Vec<net::Chosen>)> {
+    let Some(asked) = draft.request.rdma_or_default(draft.config, !cards.is_empty()) else {
+        return Ok((Vec::new(), net::choose(draft, &[])?));
+    };
+    let error = match rdma::choose(draft, &asked, cards) {
+        Ok(devices) => match net::choose(draft, &devices) {
+            Ok(interfaces) => return Ok((devices, interfaces)),
+            // `auto` may do without RDMA, but not without an interface that was asked for.
+            Err(error) if draft.request.net.is_some() => return Err(error),
+            Err(error) => error,
+        },
+        Err(error) => error,
+    };
+    if asked.value != Rdma::Auto {
+        return Err(error);
+    }
+    draft.note("no RDMA", format!("{error:#}"));
+    Ok((Vec::new(), net::choose_named(draft)?))
+}

@@ -1,0 +1,64 @@
+//! The planner's result. `gpushimctl explain --json` prints it.
+
+use gpushim_cdi::ContainerEdits;
+use serde::Serialize;
+
+use crate::facts::preparation::Preparation;
+use crate::wire::driver::DriverMount;
+use crate::wire::link::Attachment;
+use crate::wire::state::{Decision, Visibility};
+
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Plan {
+    /// The UUIDs of the own GPUs, including any that the engine has given.
+    pub gpus: Vec<String>,
+    pub peers: Vec<String>,
+    /// The names of the RDMA devices.
+    pub rdma: Vec<String>,
+    /// Every change that CDI can express. The fields below hold the changes that it cannot.
+    pub edits: ContainerEdits,
+    pub driver: Option<DriverMount>,
+    pub interfaces: Vec<Attachment>,
+    pub memlock: Option<u64>,
+    /// The `size` option for `/dev/shm`.
+    pub shm_size: Option<String>,
+    /// Set if the container can open GPUs that its programs must not compute on.
+    pub visibility: Option<Visibility>,
+    /// Variables to remove from the container's environment.
+    pub unset: Vec<&'static str>,
+    /// The bundle calls the hook of NVIDIA's toolkit, and this plan does that hook's work.
+    pub drops_toolkit_hook: bool,
+    /// What a start must first do to the host.
+    pub preparation: Vec<Preparation>,
+    pub decisions: Vec<Decision>,
+}
+
+impl Plan {
+    /// Whether the container would start exactly as its engine made it.
+    pub fn changes_nothing(&self) -> bool {
+        let Self {
+            gpus: _,
+            peers: _,
+            rdma: _,
+            edits,
+            driver,
+            interfaces,
+            memlock,
+            shm_size,
+            visibility,
+            unset,
+            drops_toolkit_hook,
+            preparation: _,
+            decisions: _,
+        } = self;
+        edits.is_empty()
+            && driver.is_none()
+            && interfaces.is_empty()
+            && memlock.is_none()
+            && shm_size.is_none()
+            && visibility.is_none()
+            && unset.is_empty()
+            && !drops_toolkit_hook
+    }
+}

@@ -1,0 +1,53 @@
+//! Making the container a client of the host's MPS daemon.
+
+use anyhow::{Context, Result, ensure};
+use gpushim_cdi::Mount;
+
+use super::draft::Draft;
+use crate::container::{Container, kubernetes};
+use crate::facts::MpsDaemon;
+
+pub const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+
+/// `daemon` is `None` if the container has no GPU that can use MPS.
+pub fn add(draft: &mut Draft, daemon: Option<&MpsDaemon>) -> Result<()> {
+    let Draft { start, container, config, request, .. } = *draft;
+    let Some(asked) = &request.mps else { return Ok(()) };
+    let daemon =
+        daemon.with_context(|| format!("{asked}: MPS needs an NVIDIA GPU; add gpushim/gpus"))?;
+    let (pipe_dir, shm_dir) = (&config.mps.pipe_dir, &config.mps.shm_dir);
+    let uid = container.bundle.process.user.uid;
+    // In a user namespace the host's root appears as nobody, so the daemon's user cannot be checked.
+    ensure!(
+        daemon.uid == 0 || daemon.uid == uid || start.is_remapped(),
+        "{asked}: the daemon in {} serves user {} alone, and the container's is {uid}; run as that \
+         user, or start the daemon as root",
+        pipe_dir.display(),
+        daemon.uid
+    );
+
+    if !daemon.shares_shm {
+        ensure!(
+            !user_chose_shm(container),
+            "{asked}: MPS needs the daemon's {} as /dev/shm, and the container shares another; \
+             mount the daemon's, or share none",
+            shm_dir.display()
+        );
+        draft.plan.edits.mounts.push(Mount::bind(shm_dir, "/dev/shm", "rw"));
+    }
+    // A client can connect to a socket on a read-only mount.
+    draft.plan.edits.mounts.push(Mount::bind(pipe_dir, pipe_dir, "ro"));
+    draft.set_env(PIPE_VARIABLE, &pipe_dir.to_string_lossy(), &asked.origin);
+    draft.note("/dev/shm", format!("the MPS daemon's, from {}", shm_dir.display()));
+    Ok(())
+}
+
+/// Whether `/dev/shm` is a bind mount that the user asked for. By default Docker mounts a tmpfs there,
+/// while Podman and containerd bind a directory that they made for the container or pod.
+fn user_chose_shm(container: &Container) -> bool {
+    let Some(shm) = container.bundle.mount_at("/dev/shm") else { return false };
+    let is_podmans = shm.source.ends_with("userdata/shm") && shm.source.starts_with(&container.dir);
+    let sandbox = kubernetes::sandbox_id(&container.bundle);
+    let is_pods = sandbox.is_some_and(|id| shm.source.iter().any(|dir| dir == id));
+    shm.is_bind() && !is_podmans && !is_pods
+}

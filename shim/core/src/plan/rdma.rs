@@ -1,0 +1,202 @@
+//! The container's RDMA devices.
+
+use anyhow::{Context, Result, bail, ensure};
+use gpushim_cdi::bundle::view::Rlimit;
+use gpushim_config::{Config, PciAddress, Rdma, words};
+
+use super::draft::Draft;
+use super::pairing::pair;
+use crate::facts::UNLIMITED_MEMLOCK;
+use crate::facts::network::Namespace;
+use crate::facts::rdma::{Fabric, LinkLayer, RdmaDevice};
+use crate::request::{Asked, VendorRdma};
+
+/// A GPU card that an RDMA device is chosen for.
+pub struct Card {
+    pub address: PciAddress,
+    /// What messages call it.
+    pub label: String,
+}
+
+#[derive(Clone)]
+pub struct Chosen<'a> {
+    pub device: &'a RdmaDevice,
+    reason: String,
+}
+
+/// The devices that `gpushim/rdma` or `[defaults] rdma` asks for.
+pub fn choose<'a>(
+    draft: &Draft<'a>,
+    asked: &Asked<Rdma>,
+    cards: &[Card],
+) -> Result<Vec<Chosen<'a>>> {
+    select(draft, asked, cards).with_context(|| asked.to_string())
+}
+
+/// The devices that `MELLANOX_VISIBLE_DEVICES` or `NVIDIA_MOFED` asks for. Sites set those variables
+/// on every host, so it is no error if "all" finds nothing.
+pub fn choose_by_variable<'a>(draft: &mut Draft<'a>) -> Result<Vec<Chosen<'a>>> {
+    let Draft { config, request, facts, .. } = *draft;
+    let Some(asked) = &request.vendor_rdma else { return Ok(Vec::new()) };
+    let fabric = facts.rdma()?;
+    let devices = match &asked.value {
+        VendorRdma::All => fabric.usable(config),
+        VendorRdma::AllMellanox => {
+            fabric.usable(config).into_iter().filter(|d| d.mellanox).collect()
+        }
+        VendorRdma::Mellanox(words) => {
+            let found = words.iter().map(|word| by_mellanox_index_or_name(fabric, config, word));
+            found.collect::<Result<_>>().with_context(|| asked.to_string())?
+        }
+    };
+    if devices.is_empty() {
+        draft.warn("no RDMA", format!("{asked}: this host has no such device to give"));
+    } else if let Err(error) = check_namespace_mode(draft) {
+        draft.warn(asked, error);
+    }
+    Ok(with_reason(devices, &asked.origin))
+}
+
+pub fn add(draft: &mut Draft, chosen: &[Chosen]) -> Result<()> {
+    if chosen.is_empty() {
+        return Ok(());
+    }
+    let Draft { config, request, facts, .. } = *draft;
+    let fabric = facts.rdma()?;
+    for Chosen { device, reason } in chosen {
+        if let Some(node) = &device.node
+            && !draft.plan.rdma.contains(&device.name)
+        {
+            draft.give([node]);
+            draft.plan.rdma.push(device.name.clone());
+            draft.note(format!("RDMA device {} ({})", device.name, node.path.display()), reason);
+        }
+    }
+    if request.rdma.as_ref().is_some_and(|asked| asked.value == Rdma::All) {
+        for device in fabric.devices.iter().filter(|device| config.rdma.includes(&device.name)) {
+            if let Some(obstacle) = device.obstacle(config) {
+                draft.warn(
+                    format!("RDMA device {} is left out", device.name),
+                    format!("it {obstacle}"),
+                );
+            }
+        }
+    }
+    match &fabric.connection_manager {
+        Some(node) => draft.give([node]),
+        // EFA does not use the connection manager.
+        None if chosen.iter().all(|c| c.device.link_layer() == Some(LinkLayer::Other)) => {}
+        None => draft.warn("no rdma_cm", "librdmacm will not work until rdma_ucm is loaded"),
+    }
+    raise_memlock(draft)
+}
+
+fn raise_memlock(draft: &mut Draft) -> Result<()> {
+    if draft.container.bundle.process.rlimits.iter().any(Rlimit::is_memlock) {
+        draft.note("memlock", "left as the bundle sets it");
+        return Ok(());
+    }
+    let ceiling = draft.facts.memlock_ceiling()?;
+    draft.plan.memlock = Some(ceiling);
+    if ceiling == UNLIMITED_MEMLOCK {
+        draft.note("memlock unlimited", "RDMA pins the memory that it moves");
+    } else {
+        draft.warn(
+            format!("memlock {} KiB", ceiling >> 10),
+            "the most that this caller can give; raise the caller's limit for larger buffers",
+        );
+    }
+    Ok(())
+}
+
+fn select<'a>(draft: &Draft<'a>, asked: &Asked<Rdma>, cards: &[Card]) -> Result<Vec<Chosen<'a>>> {
+    let (config, fabric) = (draft.config, draft.facts.rdma()?);
+    ensure!(
+        !fabric.devices.is_empty(),
+        "this host has no RDMA device; load its driver, or ask for \"auto\" to run with or without"
+    );
+    check_namespace_mode(draft)?;
+    if asked.value == Rdma::Auto {
+        ensure!(!has_rdma_already(draft, fabric), "the bundle has an RDMA device already");
+    }
+    if let Rdma::Named(names) = &asked.value {
+        let devices = names.iter().map(|name| by_name(fabric, config, name));
+        return Ok(with_reason(devices.collect::<Result<_>>()?, &asked.origin));
+    }
+
+    let usable = fabric.usable(config);
+    if usable.is_empty() {
+        let describe = |d: &RdmaDevice| Some(format!("{} {}", d.name, d.obstacle(config)?));
+        let obstacles = words::join(fabric.devices.iter().filter_map(describe), "; ");
+        bail!("no RDMA device can be given: {obstacles}");
+    }
+    if asked.value == Rdma::All || cards.is_empty() {
+        return Ok(with_reason(usable, &asked.origin));
+    }
+
+    let pairs = pair(&fabric.gpu_paths, &usable);
+    let mut chosen: Vec<Chosen> = Vec::new();
+    for Card { address, label } in cards {
+        let (device, closeness) = *pairs
+            .get(address)
+            .with_context(|| format!("the kernel does not list the GPU at {address}"))?;
+        let gpu = format!("GPU {label} ({closeness})");
+        match chosen.iter_mut().find(|other| other.device.name == device.name) {
+            Some(shared) => shared.reason += &format!(", {gpu}"),
+            None => chosen.push(Chosen { device, reason: format!("{asked}: nearest to {gpu}") }),
+        }
+    }
+    Ok(chosen)
+}
+
+fn with_reason<'a>(devices: Vec<&'a RdmaDevice>, reason: &str) -> Vec<Chosen<'a>> {
+    devices.into_iter().map(|device| Chosen { device, reason: reason.into() }).collect()
+}
+
+fn check_namespace_mode(draft: &Draft) -> Result<()> {
+    ensure!(
+        !draft.facts.rdma()?.exclusive
+            || matches!(draft.facts.network()?.namespace, Namespace::Host),
+        "the kernel keeps RDMA devices to one network namespace; use the host's, or run \
+         `rdma system set netns shared`"
+    );
+    Ok(())
+}
+
+fn by_mellanox_index_or_name<'a>(
+    fabric: &'a Fabric,
+    config: &Config,
+    word: &str,
+) -> Result<&'a RdmaDevice> {
+    let Ok(index) = word.parse::<usize>() else { return by_name(fabric, config, word) };
+    let listed: Vec<_> = fabric.devices.iter().filter(|device| device.mellanox).collect();
+    let device = listed.get(index).with_context(|| {
+        format!("there is no device {index}: this host has {}, counted from 0", listed.len())
+    })?;
+    by_name(fabric, config, &device.name)
+}
+
+fn by_name<'a>(fabric: &'a Fabric, config: &Config, name: &str) -> Result<&'a RdmaDevice> {
+    let devices = &fabric.devices;
+    let Some(device) = devices.iter().find(|device| device.name.eq_ignore_ascii_case(name)) else {
+        let names = || devices.iter().map(|device| device.name.as_str());
+        bail!(
+            "there is no RDMA device {name:?}; {}this host has {}",
+            words::suggestion(name, ["nearest", "all", "auto", "none"].into_iter().chain(names())),
+            words::join(names(), ", ")
+        );
+    };
+    match device.obstacle(config) {
+        Some(obstacle) => bail!("{} {obstacle}", device.name),
+        None => Ok(device),
+    }
+}
+
+/// Whether the user or a CDI spec has chosen RDMA devices, which `auto` then leaves alone.
+fn has_rdma_already(draft: &Draft, fabric: &Fabric) -> bool {
+    // enroot shares the host's /dev by default, so there an open device is nobody's choice.
+    let trusts_bundle = !draft.start.caller.is_enroot;
+    fabric.devices.iter().flat_map(|device| &device.node).any(|node| {
+        (trusts_bundle && draft.container.can_open(node)) || draft.facts.specs.includes(node)
+    })
+}

@@ -1,0 +1,14 @@
+//! What a container asks for, read from its annotations, the caller's variables and the vendors'.
+
+mod annotations;
+mod asked;
+pub mod cdi;
+mod model;
+mod needs;
+mod variables;
+
+pub use self::annotations::Scope;
+pub use self::asked::Asked;
+pub use self::model::Request;
+pub use self::needs::{GpuNeeds, Needs};
+pub use self::variables::{Companion, VendorRdma, asks_for_gpus_of};

@@ -1,0 +1,9 @@
+//! Batch schedulers, and the job that one of them has started.
+
+mod job;
+mod slurm_conf;
+mod table;
+
+pub use self::job::Job;
+pub use self::slurm_conf::GpuSettings;
+pub use self::table::{ConfigFile, SCHEDULERS, Scheduler};

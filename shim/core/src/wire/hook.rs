@@ -1,0 +1,68 @@
+//! The argument of an OCI hook that calls gpushim back.
+//!
+//! All of a hook's inputs are in its argument, or in the bundle that the argument names. A hook
+//! therefore reads no configuration and depends on no environment.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use gpushim_cdi::HookStage;
+use serde::{Deserialize, Serialize};
+
+use super::driver::DriverMount;
+use super::link::Attachment;
+use super::state::StateLocation;
+
+/// The first argument of a hook. It is a flag, so that it can never collide with a runtime's verb.
+pub const FLAG: &str = "--gpushim-hook";
+
+/// The top-level field of `config.json` that holds the input of `Hook::DriverInBundle`. Runtimes
+/// ignore fields that they do not know.
+pub const DRIVER_FIELD: &str = "io.gpushim.driver";
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Hook {
+    /// Puts the driver into the container. With no `root`, the hook reads it from the bundle.
+    Driver { root: Option<PathBuf>, mount: DriverMount },
+    /// The same, with the `DriverMount` in `DRIVER_FIELD` of the file `config`. runc encodes and
+    /// decodes a hook's arguments many times, and a list of the driver's files there costs 1 ms.
+    DriverInBundle { root: PathBuf, config: PathBuf },
+    /// Attaches host interfaces to the container's network namespace.
+    Attach {
+        #[serde(rename = "records")]
+        state: StateLocation,
+        interfaces: Vec<Attachment>,
+        /// The ID of the container that made the namespace, and whose end releases the links. It is
+        /// empty for this container, and `None` where that is not known.
+        owner: Option<String>,
+    },
+    /// Removes the container's state after it stops, and releases its links if it had any.
+    Release {
+        #[serde(rename = "records")]
+        state: StateLocation,
+        interfaces: bool,
+    },
+}
+
+impl Hook {
+    /// `program` is the path of the `gpushim` binary.
+    pub fn to_cdi(&self, program: &Path) -> Result<gpushim_cdi::Hook> {
+        let hook_name = match self {
+            Self::Driver { .. } | Self::DriverInBundle { .. } => HookStage::CreateContainer,
+            Self::Attach { .. } => HookStage::CreateRuntime,
+            Self::Release { .. } => HookStage::Poststop,
+        };
+        Ok(gpushim_cdi::Hook {
+            hook_name,
+            path: program.into(),
+            args: vec!["gpushim".into(), FLAG.into(), serde_json::to_string(self)?],
+            env: Vec::new(),
+            timeout: None,
+        })
+    }
+}
+
+pub fn calls_gpushim(hook: &gpushim_cdi::Hook) -> bool {
+    hook.args.iter().any(|arg| arg == FLAG)
+}

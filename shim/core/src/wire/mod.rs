@@ -1,0 +1,13 @@
+//! Every format that a container's start stores or passes to a hook.
+//!
+//! A later release reads what an earlier one wrote, and runs the hooks of containers that are still
+//! up. So a field may be added here with a default, but never renamed or removed. The exception is
+//! the inventory, which is a cache. `fixtures/` has an example of each released format.
+
+pub mod backup;
+pub mod driver;
+pub mod hook;
+pub mod inventory;
+pub mod link;
+pub mod spec;
+pub mod state;

@@ -1,0 +1,11 @@
+//! Tests of every decision, on hosts that are described in memory.
+
+mod amd;
+mod apply;
+mod formats;
+mod gpus;
+mod jobs;
+mod pods;
+mod pool;
+mod rdma;
+mod support;

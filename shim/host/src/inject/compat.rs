@@ -1,0 +1,112 @@
+//! CUDA's forward-compatibility libraries. They let an image run on a kernel driver that is older than
+//! the image's CUDA, but they make every CUDA call fail on a driver that they do not support.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use elf::endian::AnyEndian;
+use elf::note::Note;
+use elf::{ElfStream, ParseError};
+use gpushim_core::wire::driver::DriverMount;
+use serde::Deserialize;
+
+use crate::log::PassOver;
+use crate::system::rootfs::{Root, path_of};
+
+const MAX_FILES: usize = 256;
+const MAX_LIBRARY_BYTES: u64 = 1 << 30;
+/// Only the ELF headers and one note are read, and they are far smaller than this.
+const MAX_READ_BYTES: u64 = 1 << 20;
+
+pub(super) struct Compat {
+    dir: PathBuf,
+    version: String,
+    names: Vec<String>,
+}
+
+impl Compat {
+    /// The image's counterpart of one of the host's libraries.
+    pub fn replacement_of(&self, host_name: &str) -> Option<PathBuf> {
+        let name = format!("{}.so.{}", host_name.split_once(".so.")?.0, self.version);
+        self.names.contains(&name).then(|| self.dir.join(name))
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = (&str, PathBuf)> {
+        self.names.iter().map(|name| (name.as_str(), self.dir.join(name)))
+    }
+}
+
+/// The image's libraries, if they should win over the host's.
+pub(super) fn find(image: &Root, driver: &DriverMount) -> Option<Compat> {
+    driver.compat_dirs.iter().find_map(|dir| {
+        let names = library_names(image, dir)?;
+        let versions = names.iter().filter_map(|name| name.strip_prefix("libcuda.so."));
+        let version = versions.max_by_key(|version| numbers(version))?.to_owned();
+        let library = image.image_file(&dir.join(format!("libcuda.so.{version}")))?;
+        let file = File::open(path_of(&library)).pass_over("the image's libcuda")?;
+        if !file.metadata().is_ok_and(|metadata| metadata.len() <= MAX_LIBRARY_BYTES) {
+            return None;
+        }
+        // This fails for the empty mount point that another toolkit leaves under the same name.
+        let supported = supported_drivers(file).pass_over("the image's libcuda")?;
+        let fits = should_win(&version, supported.as_deref(), &driver.version);
+        fits.then(|| Compat { dir: dir.clone(), version, names })
+    })
+}
+
+fn library_names(image: &Root, dir: &Path) -> Option<Vec<String>> {
+    let handle = image.image_dir(dir).pass_over(format_args!("the image's {}", dir.display()))?;
+    let entries = fs::read_dir(path_of(&handle)).pass_over(dir.display())?.take(MAX_FILES);
+    let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    let mut names: Vec<_> =
+        names.filter(|name| name.starts_with("lib") && name.contains(".so")).collect();
+    names.sort();
+    Some(names)
+}
+
+/// `supported` lists the major versions of the kernel drivers that the library says it works with.
+pub fn should_win(version: &str, supported: Option<&[u32]>, host_version: &str) -> bool {
+    let (image, host) = (numbers(version), numbers(host_version));
+    let (Some(image_major), Some(host_major)) = (image.first(), host.first()) else { return false };
+    supported.map_or(image_major > host_major, |majors| majors.contains(host_major) && image > host)
+}
+
+fn numbers(version: &str) -> Vec<u32> {
+    version.split('.').map(str::parse).collect::<Result<_, _>>().unwrap_or_default()
+}
+
+/// Reads the supported drivers from the ELF note in a forward-compatible `libcuda`. Returns `None` if
+/// there is no such note, and fails if the file is no ELF file.
+pub fn supported_drivers(library: impl Read + Seek) -> Result<Option<Vec<u32>>, ParseError> {
+    ElfStream::open_stream(LimitedReader(library.take(MAX_READ_BYTES))).map(read_note)
+}
+
+fn read_note(mut elf: ElfStream<AnyEndian, impl Read + Seek>) -> Option<Vec<u32>> {
+    #[derive(Deserialize)]
+    struct Description {
+        #[serde(rename = "driver", alias = "Driver")]
+        drivers: Vec<u32>,
+    }
+    let section = *elf.section_header_by_name(".note.cuda.fwd_compatibility").ok()??;
+    let Note::Unknown(note) = elf.section_data_as_notes(&section).ok()?.next()? else {
+        return None;
+    };
+    let json = note.desc.split(|byte| *byte == 0).find(|part| !part.is_empty())?;
+    Some(serde_json::from_slice::<Description>(json).ok()?.drivers)
+}
+
+/// A seekable file that allows only a limited number of bytes to be read in total.
+struct LimitedReader<File>(io::Take<File>);
+
+impl<File: Read> Read for LimitedReader<File> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl<File: Seek> Seek for LimitedReader<File> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.get_mut().seek(to)
+    }
+}

@@ -1,0 +1,18 @@
+//! All of gpushim's I/O. `gpushim-core` makes the decisions; this crate reads the facts for them and
+//! carries them out.
+//!
+//! [`probe`] only reads the host. [`prepare`] changes it before a start, [`inject`] puts the driver
+//! into a container, and [`net`] attaches interfaces. [`resolve`] joins the probes to the planner.
+
+pub mod bundle;
+pub mod caller;
+pub mod config;
+pub mod inject;
+pub mod log;
+pub mod net;
+pub mod prepare;
+pub mod probe;
+pub mod resolve;
+pub mod runtime;
+pub mod state;
+pub mod system;

@@ -1,0 +1,8 @@
+//! Giving a container child links of the host's interfaces, with addresses from a CNI IPAM plugin.
+
+mod ipam;
+mod ledger;
+mod link;
+mod netlink;
+
+pub use self::ledger::Ledger;

@@ -1,0 +1,122 @@
+//! The changes to the host that a container needs before it starts: loading modules, and creating
+//! device nodes and their links. Commands that only report never come here.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use gpushim_cdi::{DeviceNode, NodeType};
+use gpushim_config::Config;
+use gpushim_core::facts::gpu::Inventory;
+use gpushim_core::facts::preparation::{Preparation, WantedNode};
+use gpushim_core::vendor::Vendor;
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+
+use crate::log::PassOver;
+use crate::probe::Pending;
+use crate::probe::gpus::probe_of;
+use crate::probe::nvidia::device_nodes::{Majors, find_loader, modeset_marker};
+use crate::system::files::create_dir;
+use crate::system::replace::temporary_files;
+use crate::system::subprocess;
+
+const MODPROBE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Runs `probe`, carries out the steps that it asks for, and repeats until it asks for none.
+///
+/// A step that fails is no error here. It is not offered again, so the next probe either does without
+/// it or reports what is missing.
+pub fn prepare<T>(config: &Config, probe: impl Fn(&Pending) -> Result<T>) -> Result<T> {
+    let mut tried = Vec::new();
+    loop {
+        let pending = Pending::after(tried.clone());
+        let found = probe(&pending);
+        let steps = pending.steps();
+        if steps.is_empty() {
+            return found;
+        }
+        for step in &steps {
+            tracing::debug!("preparing the host: {step}");
+            carry_out(step, config).pass_over(format_args!("cannot {step}"));
+        }
+        tried.extend(steps);
+    }
+}
+
+/// Creates the device nodes that a vendor's GPUs need, and returns the inventory. This is for containers
+/// that an engine will start from a CDI spec, with no call to gpushim that could do it then.
+pub fn inventory(vendor: Vendor, config: &Config) -> Result<Inventory> {
+    prepare(config, |pending| probe_of(vendor).inventory(config, pending))
+}
+
+/// runc names a device to systemd by its link in `/dev/char`, and udev makes none for NVIDIA's device
+/// nodes. Without the link, the container loses the device at the next `systemctl daemon-reload`.
+pub fn link_for_systemd(nodes: &[DeviceNode]) {
+    fs::create_dir_all("/dev/char").pass_over("cannot make /dev/char");
+    for node in nodes {
+        if node.node_type == Some(NodeType::Char) && node.on_host().exists() {
+            let link = format!("/dev/char/{}:{}", node.major, node.minor);
+            symlink(node.on_host(), &link).pass_over(format_args!("cannot make {link}"));
+        }
+    }
+}
+
+fn carry_out(step: &Preparation, config: &Config) -> Result<()> {
+    match step {
+        Preparation::LoadDriver => run_loader("nvidia-modprobe", &[], config),
+        Preparation::LoadModeset => {
+            let marker = modeset_marker()?;
+            create_dir(&marker.with_file_name(""), 0o755)?;
+            fs::write(marker, "").pass_over("cannot note the attempt to load nvidia-modeset");
+            run_loader("nvidia-modprobe", &["-m".into()], config)
+        }
+        Preparation::CreateDeviceNode(wanted) => create_or_load(wanted, config),
+    }
+}
+
+/// Tries `mknod` first. That needs root and a loaded module, which the two loaders may make up for.
+fn create_or_load(wanted: &WantedNode, config: &Config) -> Result<()> {
+    let mut outcome = ensure_exists(wanted);
+    if wanted.modprobe_args.is_empty() {
+        return outcome;
+    }
+    let module = vec![wanted.driver.to_owned()];
+    for (program, args) in [("nvidia-modprobe", &wanted.modprobe_args), ("modprobe", &module)] {
+        if outcome.pass_over(wanted.path.display()).is_some() {
+            return Ok(());
+        }
+        run_loader(program, args, config).pass_over(program);
+        outcome = ensure_exists(wanted);
+    }
+    outcome
+}
+
+/// The device node is renamed into place, so that a stale one is replaced with no gap.
+fn ensure_exists(wanted: &WantedNode) -> Result<()> {
+    let majors = Majors::read();
+    if majors.check(wanted).is_ok() {
+        return Ok(());
+    }
+    let major =
+        majors.of(wanted.driver).with_context(|| format!("{} is not loaded", wanted.driver))?;
+    let dir = wanted.path.with_file_name("");
+    create_dir(&dir, 0o755)?;
+    let number = makedev(major.into(), wanted.minor.into());
+    let make = |path: &Path| Ok(mknod(path, SFlag::S_IFCHR, Mode::empty(), number)?);
+    let temporary = temporary_files().make_in(dir, make)?;
+    fs::set_permissions(temporary.path(), Permissions::from_mode(wanted.mode))?;
+    Ok(temporary.persist(&wanted.path)?)
+}
+
+fn run_loader(program: &str, args: &[String], config: &Config) -> Result<()> {
+    let path =
+        find_loader(program, config).with_context(|| format!("{program} is not installed"))?;
+    let mut command = Command::new(path);
+    command.args(args).env_clear().current_dir("/");
+    let output = subprocess::run(&mut command, &[], MODPROBE_TIMEOUT)?;
+    ensure!(output.status.success(), "{program} ended with {}", output.status);
+    Ok(())
+}

@@ -1,0 +1,28 @@
+//! Reading the kubelet's checkpoint.
+
+use std::io::ErrorKind;
+
+use anyhow::{Context, Result};
+use gpushim_config::Config;
+use gpushim_core::policy::kubelet::{PluginAllocation, parse_checkpoint};
+
+use crate::system::files;
+
+const MAX_BYTES: u64 = 64 << 20;
+
+/// What the kubelet has allocated to the containers of a pod. If it has no checkpoint, no device plugin
+/// has ever allocated anything.
+pub fn allocations(pod_uid: &str, config: &Config) -> Result<Vec<PluginAllocation>> {
+    let path = config.kubernetes.kubelet_dir.join("device-plugins/kubelet_internal_checkpoint");
+    tracing::debug!("probing {} for pod {pod_uid}", path.display());
+    let read = || match files::read(&path, MAX_BYTES) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        bytes => parse_checkpoint(&bytes?, pod_uid),
+    };
+    read().with_context(|| {
+        format!(
+            "cannot tell what the kubelet allocated (restart it, or set kubelet_dir): {}",
+            path.display()
+        )
+    })
+}

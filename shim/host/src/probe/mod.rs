@@ -1,0 +1,93 @@
+//! Reading the host. A probe loads no module and creates no device node: it lists what is missing in
+//! `Pending`, for `prepare` to do. The only files that probes write are their caches.
+
+mod amd;
+mod drm;
+pub mod gpus;
+pub mod kubelet;
+pub mod network;
+pub mod nvidia;
+mod pci;
+mod pending;
+pub mod rdma;
+pub mod scheduler;
+mod spec_cache;
+pub mod spec_files;
+pub mod specs;
+mod topology;
+pub mod vendor;
+
+use anyhow::{Context, Result};
+use gpushim_core::facts::{Facts, GpuFacts};
+use gpushim_core::policy::Admitted;
+use gpushim_core::request::GpuNeeds;
+use gpushim_core::start::Start;
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
+
+pub use self::pending::Pending;
+use crate::system::privileges::memlock_ceiling;
+
+/// Reads the parts of the host that a request needs, and no others.
+pub fn facts(start: &Start, admitted: &Admitted, pending: &Pending) -> Result<Facts> {
+    let specs = specs::read(admitted.request(), start.config, pending)?;
+    let needs = admitted.needs(start, specs.vendor());
+    let mut facts = Facts { specs, ..Facts::default() };
+    if let Some(gpu_needs) = &needs.gpus {
+        facts.gpus = Some(gpu_facts(start, gpu_needs, needs.for_every_task, pending)?);
+    }
+    if needs.rdma {
+        let driver = facts.gpus.as_ref().and_then(|gpus| gpus.inventory.driver.as_ref());
+        let mut fabric = rdma::read(driver, start.config)?;
+        for device in &mut fabric.devices {
+            device.can_open |= needs.for_every_task;
+        }
+        facts.rdma = Some(fabric);
+        facts.memlock_ceiling = Some(memlock_ceiling()?);
+    }
+    let has_rdma_devices = facts.rdma.as_ref().is_some_and(|fabric| !fabric.devices.is_empty());
+    let is_exclusive = facts.rdma.as_ref().is_some_and(|fabric| fabric.exclusive);
+    if needs.network(has_rdma_devices, is_exclusive) {
+        facts.network = Some(network::read(start.container, start.config)?);
+    }
+    facts.preparation = pending.steps();
+    Ok(facts)
+}
+
+fn gpu_facts(
+    start: &Start,
+    needs: &GpuNeeds,
+    for_every_task: bool,
+    pending: &Pending,
+) -> Result<GpuFacts> {
+    let vendor = needs.vendor.unwrap_or_else(gpus::default_vendor);
+    let probe = gpus::probe_of(vendor);
+    let inventory = probe.inventory(start.config, pending)?;
+    let is_loaded = inventory.driver.is_some();
+    let write_access = access(&start.container.root, AccessFlags::W_OK);
+    let mut facts = GpuFacts {
+        inventory,
+        // A root that does not exist yet will be mounted by the engine, and is taken to be writable.
+        root_is_read_only: write_access.is_err_and(|error| error != Errno::ENOENT),
+        every_gpu_node: for_every_task.then(|| probe.every_gpu_node(start.config)),
+        scheduler_allocates_gpus: needs
+            .scheduler_config
+            .map(|file| scheduler::allocates_gpus(file, start.caller)),
+        companions: None,
+        mps: None,
+    };
+    if is_loaded {
+        facts.companions = probe.companions(needs.companions, start.config, pending)?;
+        if let Some(asked) = needs.mps
+            && vendor.table().supports_mps
+        {
+            let daemon = nvidia::mps::find(start.container, start.config);
+            facts.mps = Some(daemon.with_context(|| asked.to_string())?);
+        }
+    } else if needs.may_load_driver
+        && let Some(step) = probe.step_to_load_driver()
+    {
+        pending.offer(step);
+    }
+    Ok(facts)
+}

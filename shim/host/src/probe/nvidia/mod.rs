@@ -1,0 +1,99 @@
+//! NVIDIA's GPUs and driver: what discovery has learnt from NVML, joined to today's device nodes.
+
+mod companions;
+pub mod device_nodes;
+pub mod discovery;
+mod fingerprint;
+pub mod mps;
+pub mod procfs;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use gpushim_cdi::{ContainerEdits, DeviceNode, Mount};
+use gpushim_config::Config;
+use gpushim_core::facts::gpu::{Driver, Gpu, Inventory};
+use gpushim_core::facts::preparation::Preparation;
+use gpushim_core::request::{Asked, Companion};
+use gpushim_core::vendor::Vendor;
+
+use self::device_nodes::{DeviceNodes, dev_dir, gpu_names};
+use super::drm;
+use super::pending::Pending;
+use super::vendor::VendorProbe;
+use crate::log::PassOver;
+use crate::system::device_node::{self, can_open, can_read};
+
+pub struct Nvidia;
+
+impl VendorProbe for Nvidia {
+    fn is_loaded(&self) -> bool {
+        procfs::is_loaded()
+    }
+
+    fn step_to_load_driver(&self) -> Option<Preparation> {
+        Some(Preparation::LoadDriver)
+    }
+
+    fn inventory(&self, config: &Config, pending: &Pending) -> Result<Inventory> {
+        tracing::debug!("probing NVIDIA's GPUs");
+        let Some((cached, gpu_nodes)) = discovery::load(config)? else {
+            return Ok(Inventory::without_driver(Vendor::Nvidia));
+        };
+        let nodes = DeviceNodes::new(config, pending);
+        let mut gpus = Vec::new();
+        for (info, node) in cached.discovery.gpus.into_iter().zip(gpu_nodes) {
+            if !can_open(node.on_host()) {
+                continue;
+            }
+            let caps = nodes.of_mig_device(&info)?;
+            // A device node that a start has yet to create will be readable to all.
+            if caps.iter().all(|cap| can_read(cap.on_host()) || !cap.on_host().exists()) {
+                gpus.push(Gpu { display: drm::display_nodes(&nodes.dir, &info), info, node, caps });
+            }
+        }
+        nodes.offer_modeset(cached.discovered_at);
+        let driver = Driver {
+            version: cached.discovery.version,
+            files: cached.discovery.files,
+            control_nodes: nodes.control()?,
+            sockets: daemon_sockets(&config.driver_root),
+            cards: cached.cards,
+            failure: cached.discovery.failure,
+        };
+        Ok(Inventory { vendor: Vendor::Nvidia, gpus, driver: Some(driver) })
+    }
+
+    fn every_gpu_node(&self, config: &Config) -> Vec<DeviceNode> {
+        let dev = dev_dir(config);
+        let gpus = gpu_names(&dev).into_iter();
+        let gpus = gpus.filter_map(|name| device_node::read(&dev, &name).pass_over("a GPU"));
+        gpus.chain(device_node::all_in(&dev, "nvidia-caps"))
+            .chain(device_node::all_in(&dev, "dri"))
+            .collect()
+    }
+
+    fn companions(
+        &self,
+        asked: &[Asked<Companion>],
+        config: &Config,
+        pending: &Pending,
+    ) -> Result<Option<Vec<ContainerEdits>>> {
+        let nodes = DeviceNodes::new(config, pending);
+        let read = |asked: &Asked<Companion>| {
+            companions::read(&asked.value, &nodes, config).with_context(|| asked.to_string())
+        };
+        asked.iter().map(read).collect::<Result<_>>().map(Some)
+    }
+
+    fn lazy_control_nodes(&self, config: &Config, pending: &Pending) -> Result<Vec<DeviceNode>> {
+        DeviceNodes::new(config, pending).control()
+    }
+}
+
+/// The sockets of those of the driver's daemons that are running.
+fn daemon_sockets(driver_root: &Path) -> Vec<Mount> {
+    let mount = |path| Mount::bind(driver_root.join(path), Path::new("/").join(path), "ro");
+    let mounts = ["run/nvidia-persistenced/socket", "run/nvidia-fabricmanager/socket"].map(mount);
+    mounts.into_iter().filter(|mount| mount.host_path.exists()).collect()
+}

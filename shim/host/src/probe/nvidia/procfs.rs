@@ -1,0 +1,36 @@
+//! What NVIDIA's kernel module says about itself in `/proc/driver/nvidia`.
+
+use std::path::Path;
+
+use gpushim_config::PciAddress;
+
+use crate::system::files::{attribute, names_in};
+
+pub const DIR: &str = "/proc/driver/nvidia";
+
+pub fn is_loaded() -> bool {
+    Path::new(DIR).join("version").exists()
+}
+
+/// Every GPU that the module lists, in PCI order.
+pub fn listed() -> Vec<PciAddress> {
+    let names = names_in(format!("{DIR}/gpus"));
+    let mut cards: Vec<_> = names.iter().filter_map(|name| PciAddress::parse(name)).collect();
+    cards.sort();
+    cards
+}
+
+/// The listed GPUs, without those that the module option `NVreg_ExcludedGpus` keeps from everyone.
+pub fn cards() -> Vec<PciAddress> {
+    let is_excluded = |card: &PciAddress| {
+        let text = attribute(format!("{DIR}/gpus/{card}/information")).unwrap_or_default();
+        text.lines().any(|line| line.starts_with("GPU Excluded:") && line.ends_with("Yes"))
+    };
+    listed().into_iter().filter(|card| !is_excluded(card)).collect()
+}
+
+/// The minor of the `nvidia-caps` device node for `path`, which is relative to `capabilities/`.
+pub fn capability_minor(path: &str) -> Option<u32> {
+    let text = attribute(format!("{DIR}/capabilities/{path}"))?;
+    text.lines().find_map(|line| line.strip_prefix("DeviceFileMinor:")?.trim().parse().ok())
+}

@@ -1,0 +1,103 @@
+//! RDMA devices, from sysfs.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::Result;
+use gpushim_cdi::DeviceNode;
+use gpushim_config::Config;
+use gpushim_core::facts::gpu::Driver;
+use gpushim_core::facts::rdma::{Fabric, LinkLayer, Port, RdmaDevice};
+
+use super::{pci, topology};
+use crate::log::PassOver;
+use crate::system::device_node::{self, can_open};
+use crate::system::files::{attribute, names_in};
+
+const DEVICES: &str = "/sys/class/infiniband";
+const VERBS: &str = "/sys/class/infiniband_verbs";
+const MELLANOX_PCI_VENDOR: &str = "0x15b3";
+
+/// `driver` is the GPUs' driver, if devices are to be paired with its GPUs.
+pub fn read(driver: Option<&Driver>, config: &Config) -> Result<Fabric> {
+    tracing::debug!("probing the RDMA devices in {DEVICES}");
+    // The number in `uverbsN` is unrelated to the device's name or order, so each is looked up.
+    let device_of = |node: &str| attribute(Path::new(VERBS).join(node).join("ibdev"));
+    let node_names: HashMap<String, String> =
+        names_in(VERBS).into_iter().filter_map(|node| Some((device_of(&node)?, node))).collect();
+
+    let mut devices = Vec::new();
+    for name in names_in(DEVICES) {
+        let node = node_names.get(&name).and_then(|node| verbs_node(node));
+        devices.push(read_device(name, node));
+    }
+    // The names are sorted already. Their length puts mlx5_2 before mlx5_10.
+    devices.sort_by_key(|device| {
+        (device.pci.address.is_none(), device.pci.address, device.name.len())
+    });
+
+    let cards = driver.into_iter().flat_map(|driver| &driver.cards);
+    let mut fabric = Fabric {
+        devices,
+        connection_manager: verbs_node("rdma_cm").filter(|node| can_open(&node.path)),
+        exclusive: attribute("/sys/module/ib_core/parameters/netns_mode").as_deref() == Some("N"),
+        gpu_paths: cards.copied().map(pci::path_of_address).collect(),
+        topology: None,
+    };
+    if let Some(topology) = topology::find(&fabric, config)? {
+        topology.apply_to(&mut fabric);
+    }
+    Ok(fabric)
+}
+
+fn read_device(name: String, node: Option<DeviceNode>) -> RdmaDevice {
+    let dir = Path::new(DEVICES).join(&name);
+    let function = dir.join("device");
+    RdmaDevice {
+        can_open: node.as_ref().is_some_and(|node| can_open(&node.path)),
+        pci: pci::path_of_device(&function),
+        // udev may have given the device a name that does not start with "mlx".
+        mellanox: name.starts_with("mlx")
+            || attribute(function.join("vendor")).as_deref() == Some(MELLANOX_PCI_VENDOR),
+        is_virtual: function.join("physfn").exists() || function.join("sfnum").exists(),
+        ports: read_ports(&dir),
+        node,
+        name,
+    }
+}
+
+fn verbs_node(name: &str) -> Option<DeviceNode> {
+    device_node::read(Path::new("/dev"), &format!("infiniband/{name}")).pass_over("RDMA")
+}
+
+fn read_ports(device: &Path) -> Vec<Port> {
+    let read_port = |number: u32| {
+        let port = device.join(format!("ports/{number}"));
+        Port {
+            number,
+            active: attribute(port.join("state")).is_some_and(|state| state.ends_with(": ACTIVE")),
+            link_layer: match attribute(port.join("link_layer")).as_deref() {
+                Some("InfiniBand") => LinkLayer::InfiniBand,
+                Some("Ethernet") => LinkLayer::Ethernet,
+                _ => LinkLayer::Other,
+            },
+            rate: attribute(port.join("rate"))
+                .and_then(|rate| rate.split([' ', '.']).next()?.parse().ok())
+                .unwrap_or(0),
+            // The first GID belongs to the port's interface, even if that is a bond.
+            interface: attribute(port.join("gid_attrs/ndevs/0"))
+                .or_else(|| interface_of_port(device, number)),
+        }
+    };
+    let numbers = names_in(device.join("ports"));
+    numbers.iter().filter_map(|number| number.parse().ok()).map(read_port).collect()
+}
+
+/// An interface's `dev_port` counts from 0, and RDMA ports count from 1.
+fn interface_of_port(device: &Path, port: u32) -> Option<String> {
+    let dir = device.join("device/net");
+    names_in(&dir).into_iter().find(|name| {
+        let index = attribute(dir.join(name).join("dev_port")).and_then(|index| index.parse().ok());
+        index.unwrap_or(0u32) + 1 == port
+    })
+}

@@ -1,0 +1,32 @@
+//! From a container to its plan.
+
+use anyhow::Result;
+use gpushim_core::plan::{Plan, plan};
+use gpushim_core::policy::{Admitted, Pod, admit};
+use gpushim_core::request::Request;
+use gpushim_core::start::Start;
+
+use crate::prepare::prepare;
+use crate::probe::{self, Pending};
+
+/// Plans a container, and changes nothing on the host. `Plan::preparation` lists what a start would
+/// change first. The plan is empty for a container that asks for nothing.
+pub fn preview(start: &Start) -> Result<Plan> {
+    let Some(admitted) = admitted_request(start)? else { return Ok(Plan::default()) };
+    let facts = probe::facts(start, &admitted, &Pending::default())?;
+    plan(start, &admitted, &facts)
+}
+
+/// Prepares the host for a container that is about to start, and plans it.
+pub fn prepare_and_plan(start: &Start) -> Result<Plan> {
+    let Some(admitted) = admitted_request(start)? else { return Ok(Plan::default()) };
+    let facts = prepare(start.config, |pending| probe::facts(start, &admitted, pending))?;
+    plan(start, &admitted, &facts)
+}
+
+fn admitted_request(start: &Start) -> Result<Option<Admitted>> {
+    let Some(request) = Request::parse(start)? else { return Ok(None) };
+    tracing::debug!("the request is {request:?}");
+    let pod = Pod::of(start, |uid| probe::kubelet::allocations(uid, start.config))?;
+    admit(start, request, pod)
+}

@@ -1,0 +1,109 @@
+//! The low-level runtime, such as runc, that gpushim stands in front of.
+
+use std::convert::Infallible;
+use std::env;
+use std::ffi::{CString, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use gpushim_cdi::ContainerEdits;
+use gpushim_config::{Config, words};
+use serde_json::Value;
+
+use crate::log::PassOver;
+use crate::system::files::{is_same_file, programs_in};
+use crate::system::subprocess;
+
+/// These are searched before PATH. Podman calls `delete` with no PATH, and that call must reach the
+/// same runtime as `create` did.
+const SYSTEM_DIRS: [&str; 6] =
+    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Runtime(pub PathBuf);
+
+impl Runtime {
+    /// Finds the runtime called `wanted`, or else the first of the configured `runtimes`.
+    pub fn find(wanted: Option<&OsStr>, config: &Config) -> Result<Self> {
+        let mut names: Vec<&Path> = config.runtimes.iter().map(PathBuf::as_path).collect();
+        if let Some(wanted) = wanted {
+            // `runtimes` may give the full path of the wanted one.
+            names.retain(|listed| listed.is_absolute() && listed.file_name() == Some(wanted));
+            names.push(wanted.as_ref());
+        }
+
+        let path = env::var_os("PATH").unwrap_or_default();
+        let dirs = || SYSTEM_DIRS.iter().map(PathBuf::from).chain(env::split_paths(&path));
+        let mut programs = names.iter().flat_map(|name| programs_in(dirs(), name));
+        // If `runc` is a link to gpushim, running it would loop for ever.
+        programs.find(|path| !is_same_file(path, "/proc/self/exe")).map(Self).with_context(|| {
+            format!(
+                "found no low-level runtime (looked for {}); install it, or set `runtimes` in {}",
+                words::join(names.iter().map(|name| name.display()), ", "),
+                config.path.display()
+            )
+        })
+    }
+
+    /// Replaces this process with the runtime, which inherits its PID, files, signal state and
+    /// environment. `Command::exec` is not used, because it resets the signal state.
+    pub fn exec(&self, args: &[OsString]) -> Result<Infallible> {
+        tracing::debug!("handing over to {}", self.0.display());
+        let args = std::iter::once(self.0.as_os_str()).chain(args.iter().map(AsRef::as_ref));
+        let args = args.map(|arg| CString::new(arg.as_bytes())).collect::<Result<Vec<_>, _>>()?;
+        nix::unistd::execv(&args[0], &args)
+            .with_context(|| format!("cannot run {}", self.0.display()))
+    }
+
+    /// The output of `state`, or `None` if the runtime knows no such container.
+    pub fn state(&self, id: &str, root: Option<&Path>) -> Option<Value> {
+        let root = root.iter().flat_map(|root| ["--root".as_ref(), root.as_os_str()]);
+        let output = self.ask(root.chain(["state".as_ref(), id.as_ref()]))?;
+        serde_json::from_str(&output).pass_over("the runtime's state")
+    }
+
+    /// A quick check that saves running `state` for a new ID: runc, crun and youki each keep a
+    /// directory for every container.
+    pub fn has_directory_for(&self, id: &str, root: Option<&Path>) -> bool {
+        let default_root = || Path::new("/run").join(self.0.file_name().unwrap_or_default());
+        root.map_or_else(default_root, PathBuf::from).join(id).exists()
+    }
+
+    /// Fails for edits that this runtime would silently ignore.
+    pub fn check_supports(&self, edits: &ContainerEdits) -> Result<()> {
+        ensure!(
+            edits.net_devices.is_empty() || self.supports_net_devices(),
+            "a CDI device moves an interface (netDevices), which {} would ignore; use runc 1.4 or \
+             later, or a current crun or youki",
+            self.0.display()
+        );
+        Ok(())
+    }
+
+    fn supports_net_devices(&self) -> bool {
+        let features = self.ask(["features".as_ref()]).unwrap_or_default();
+        let features: Value =
+            serde_json::from_str(&features).pass_over("the runtime's features").unwrap_or_default();
+        // youki 0.8 supports them, but does not say so in its features.
+        features["linux"]["netDevices"]["enabled"] == true || self.youki_version() >= Some((0, 8))
+    }
+
+    fn youki_version(&self) -> Option<(u32, u32)> {
+        let output = self.ask(["--version".as_ref()])?;
+        let version = output.strip_prefix("youki version")?.trim_start_matches([':', ' ']);
+        let mut parts = version.split('.');
+        Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
+    }
+
+    fn ask<'a>(&self, args: impl IntoIterator<Item = &'a OsStr>) -> Option<String> {
+        let run = || {
+            let output = subprocess::run(Command::new(&self.0).args(args), &[], TIMEOUT)?;
+            ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+            Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        };
+        run().pass_over(self.0.display())
+    }
+}

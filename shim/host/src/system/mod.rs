@@ -1,0 +1,10 @@
+//! Thin helpers over the operating system, which know nothing of GPUs or of gpushim's formats.
+
+pub mod device_node;
+pub mod files;
+pub mod lock;
+pub mod netns;
+pub mod privileges;
+pub mod replace;
+pub mod rootfs;
+pub mod subprocess;

@@ -1,0 +1,96 @@
+//! Replacing a file atomically, and removing the temporary files of writers that were killed.
+
+use std::fs::{self, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::Path;
+
+use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
+use tempfile::Builder;
+
+use super::files::discard;
+use crate::log::PassOver;
+
+/// Earlier releases used this prefix too, so `sweep` also removes what they left.
+const TEMPORARY_PREFIX: &str = ".gpushim-draft-";
+
+/// The mode and owner of a file that is written.
+#[derive(Clone, Copy)]
+pub struct Access {
+    mode: u32,
+    owner: Option<(u32, u32)>,
+    durable: bool,
+}
+
+impl Access {
+    pub const PRIVATE: Self = Self { mode: 0o600, owner: None, durable: false };
+    pub const PUBLIC: Self = Self { mode: 0o644, owner: None, durable: false };
+
+    pub fn same_as(path: &Path) -> io::Result<Self> {
+        let metadata = path.metadata()?;
+        let owner = Some((metadata.uid(), metadata.gid()));
+        Ok(Self { mode: metadata.mode() & 0o777, owner, durable: false })
+    }
+
+    /// Sets the mode, and has the content flushed to disk before the rename, so that it survives a crash.
+    pub fn durable(self, mode: u32) -> Self {
+        Self { mode, durable: true, ..self }
+    }
+}
+
+/// Names temporary files so that `sweep` recognizes them.
+pub fn temporary_files() -> Builder<'static, 'static> {
+    let mut builder = Builder::new();
+    builder.prefix(TEMPORARY_PREFIX);
+    builder
+}
+
+/// Writes `path` by renaming a temporary file, so that a reader sees either the old content or the
+/// new. A symbolic link at `path` is replaced, and never followed.
+pub fn replace(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
+    // Another process's `sweep` can remove the temporary file in the instant before it is locked.
+    for _ in 0..3 {
+        match write_and_rename(path, bytes, access) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            outcome => return outcome,
+        }
+    }
+    write_and_rename(path, bytes, access)
+}
+
+fn write_and_rename(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
+    let temporary = temporary_files().tempfile_in(path.with_file_name(""))?;
+    let mut file = temporary.as_file();
+    // The lock tells `sweep` that this file's writer is alive.
+    file.try_lock().pass_over("cannot lock a temporary file");
+    file.write_all(bytes)?;
+    if let Some((uid, gid)) = access.owner {
+        // Only root can give a file away. For anyone else, the new file becomes theirs.
+        fchown(file, Some(uid), Some(gid)).pass_over("cannot keep the file's owner");
+    }
+    file.set_permissions(Permissions::from_mode(access.mode))?;
+    if access.durable {
+        file.sync_all()?;
+    }
+    temporary.persist(path)?;
+    Ok(())
+}
+
+/// Removes the temporary files in `dir` whose writers were killed.
+pub fn sweep(dir: &Path) {
+    // The directory may be an image's, with any number of entries.
+    const MAX_ENTRIES: usize = 10_000;
+    let entries = fs::read_dir(dir).pass_over(dir.display()).into_iter().flatten();
+    for entry in entries.take(MAX_ENTRIES).flatten() {
+        let is_temporary =
+            entry.file_name().as_encoded_bytes().starts_with(TEMPORARY_PREFIX.as_bytes());
+        if is_temporary && entry.file_type().is_ok_and(|kind| kind.is_file()) {
+            let path = entry.path();
+            let file =
+                OpenOptions::new().read(true).custom_flags(O_NONBLOCK | O_NOFOLLOW).open(&path);
+            if file.as_ref().is_ok_and(|file| file.try_lock().is_ok()) {
+                discard(&path);
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Running a helper program that may hang.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::path::PathBuf;
+use std::process::{Command, Output};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use process_control::{ChildExt, Control};
+
+use crate::log::PassOver;
+
+/// Where the running program is installed, even if an upgrade has just replaced the file.
+pub fn current_program() -> io::Result<PathBuf> {
+    let path = std::env::current_exe()?;
+    let replaced = path.to_str().and_then(|path| path.strip_suffix(" (deleted)"));
+    Ok(replaced.map(PathBuf::from).unwrap_or(path))
+}
+
+/// `gpushim` and `gpushimctl` are always installed in one directory, and find each other there.
+pub fn sibling_program(name: &str) -> io::Result<PathBuf> {
+    Ok(current_program()?.with_file_name(name))
+}
+
+/// Runs `command` with `input` on its standard input, and kills it after `timeout`.
+///
+/// Its standard streams are files in memory. With pipes, a child that exits early would raise SIGPIPE
+/// here, and a process that it leaves behind would keep its output from ever ending.
+pub fn run(command: &mut Command, input: &[u8], timeout: Duration) -> Result<Output> {
+    tracing::debug!("running {command:?}");
+    let program = command.get_program().display().to_string();
+    let (mut stdin, stdout, stderr) = (memory_file()?, memory_file()?, memory_file()?);
+    stdin.write_all(input)?;
+    stdin.rewind()?;
+    command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+    let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
+
+    let waited = child.controlled().time_limit(timeout).wait();
+    let Some(status) = waited.with_context(|| format!("cannot wait for {program}"))? else {
+        // The child is not waited for again, because one that is stuck in a driver may never die.
+        child.kill().pass_over(format_args!("cannot kill {program}"));
+        bail!("{program} did not finish in {} s", timeout.as_secs());
+    };
+    Ok(Output {
+        status: status.into_std_lossy(),
+        stdout: content(stdout)?,
+        stderr: content(stderr)?,
+    })
+}
+
+fn memory_file() -> io::Result<File> {
+    Ok(memfd_create("gpushim", MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+fn content(mut file: File) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.read_to_end(&mut bytes)?;
+    Ok(bytes)
+}

@@ -1,0 +1,132 @@
+//! `create` and `run`, which edit the bundle, and `restore`, which cannot.
+
+use std::path::absolute;
+
+use anyhow::{Context, Error, Result, ensure};
+use gpushim_cdi::bundle::View;
+use gpushim_config::Config;
+use gpushim_core::apply;
+use gpushim_core::caller::Caller;
+use gpushim_core::container::Container;
+use gpushim_core::lower::{Target, lower};
+use gpushim_core::plan::Plan;
+use gpushim_core::request::Request;
+use gpushim_core::start::Start;
+use gpushim_core::wire::backup;
+use gpushim_core::wire::state::{self, ContainerState};
+use gpushim_host::bundle::{Bundle, read_config};
+use gpushim_host::log::{self, PassOver};
+use gpushim_host::runtime::Runtime;
+use gpushim_host::state::ContainerStore;
+use gpushim_host::system::subprocess::current_program;
+use gpushim_host::{caller, prepare, resolve};
+
+use crate::command_line::{BundleArgs, CommandLine};
+
+pub fn edit_bundle(
+    args: &BundleArgs,
+    line: &CommandLine,
+    runtime: &Runtime,
+    config: &Config,
+    config_error: Option<Error>,
+) -> Result<()> {
+    remove_stale_state(args.id, line, runtime);
+    let caller = caller::current();
+    let Some(bundle) = open(args, &caller, config)? else { return Ok(()) };
+    let start = Start::new(&bundle.container, &caller, config);
+    if let Some(error) = config_error {
+        if Request::parse(&start)?.is_some() {
+            return Err(error);
+        }
+        if bundle.container.given_gpu_vendor().is_some() {
+            tracing::warn!("no [defaults] were applied: {error:#}");
+        }
+    }
+
+    let plan = resolve::prepare_and_plan(&start)?;
+    if plan.changes_nothing() {
+        bundle.restore()?;
+    } else {
+        write_plan(&plan, &bundle, args.id, line, runtime)?;
+    }
+    log::decisions(&plan.decisions);
+    Ok(())
+}
+
+/// A restore runs no hook that could bring the driver, and CRIU knows nothing of gpushim's mounts.
+pub fn check_restore(args: &BundleArgs, config: &Config) -> Result<()> {
+    let caller = caller::current();
+    let Some(bundle) = open(args, &caller, config)? else { return Ok(()) };
+    ensure!(
+        resolve::preview(&Start::new(&bundle.container, &caller, config))?.changes_nothing(),
+        "a container with devices from gpushim cannot be restored from a checkpoint; start a new one"
+    );
+    Ok(())
+}
+
+/// Returns `None` for a bundle that gpushim cannot parse, but that asks for nothing. Whether such a
+/// bundle is valid is for the low-level runtime to say.
+fn open(args: &BundleArgs, caller: &Caller, config: &Config) -> Result<Option<Bundle>> {
+    let bytes = read_config(&args.config)?;
+    let asks_for_nothing = |view: View| {
+        let was_edited = backup::file_name_in(&view).is_some();
+        let container = Container::new(view, args.dir);
+        !was_edited && matches!(Request::parse(&Start::new(&container, caller, config)), Ok(None))
+    };
+    let bundle = Bundle::parse(args.dir, &args.config, &bytes);
+    if bundle.is_err() && View::salvage(&bytes).is_some_and(asks_for_nothing) {
+        return Ok(bundle.pass_over("the bundle asks for nothing"));
+    }
+    bundle.map(Some)
+}
+
+/// Engines reuse IDs, so the state of a container that has gone must not be taken for the new one's.
+fn remove_stale_state(id: &str, line: &CommandLine, runtime: &Runtime) {
+    if let Some(store) = ContainerStore::under(line.root).pass_over("the state directory")
+        && store.has(id)
+        && runtime.state(id, line.root).is_none()
+    {
+        store.remove(id);
+    }
+}
+
+fn write_plan(
+    plan: &Plan,
+    bundle: &Bundle,
+    id: &str,
+    line: &CommandLine,
+    runtime: &Runtime,
+) -> Result<()> {
+    let Bundle { container, config, .. } = bundle;
+    let store = ContainerStore::under(line.root)?;
+    let program = &current_program()?;
+    let adjustments =
+        lower(plan, Target::Bundle { container, config, program, state: &store.location })?;
+    runtime.check_supports(&adjustments.edits)?;
+    let cannot_edit = || format!("cannot edit {}", config.display());
+    let mut document = bundle.document().with_context(cannot_edit)?;
+    apply::bundle::apply(&adjustments, container, &mut document).with_context(cannot_edit)?;
+
+    // The runtime will refuse an ID that is in use, and the state of the container that has it must stay
+    // as it is. The bundle is still edited, in case that container is deleted in the meantime.
+    let id_is_in_use = store.has(id)
+        || (runtime.has_directory_for(id, line.root) && runtime.state(id, line.root).is_some());
+    if id_is_in_use {
+        bundle.save(document)?;
+    } else {
+        store.write(&ContainerState {
+            format: state::FORMAT,
+            id: id.into(),
+            runtime: runtime.0.clone(),
+            runtime_root: line.root.map(absolute).transpose()?,
+            decisions: plan.decisions.clone(),
+            config: config.clone(),
+            process: apply::process::settings(&adjustments, container)?,
+        })?;
+        bundle.save(document).inspect_err(|_| store.remove(id))?;
+    }
+    if line.systemd_cgroup {
+        prepare::link_for_systemd(&adjustments.edits.device_nodes);
+    }
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! enroot's hook. enroot runs no OCI runtime, so the plan is carried out through the mount and
+//! environment files that it gives its hooks.
+
+use std::fs::{self, OpenOptions};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::{env, ptr};
+
+use anyhow::{Context, Result};
+use gpushim_config::Config;
+use gpushim_core::apply::enroot::{EnrootChanges, escape, render};
+use gpushim_core::caller::Caller;
+use gpushim_core::container::enroot::describe;
+use gpushim_core::lower::{Target, lower};
+use gpushim_core::request::Request;
+use gpushim_core::start::Start;
+use gpushim_host::bundle::MAX_CONFIG_BYTES;
+use gpushim_host::log::{self, PassOver};
+use gpushim_host::system::files;
+use gpushim_host::{caller, config, inject, resolve};
+use nix::libc;
+use procfs_core::process::MountInfo;
+
+pub const FLAG: &str = "--gpushim-enroot";
+
+pub fn run() -> Result<()> {
+    let root = path_from("ENROOT_ROOTFS")?;
+    let mounts_file = path_from("ENROOT_MOUNTS")?;
+    let environ_file = path_from("ENROOT_ENVIRON")?;
+    let environ = files::read(&environ_file, MAX_CONFIG_BYTES)
+        .with_context(|| format!("cannot read {}", environ_file.display()))?;
+    let caller = Caller { is_enroot: true, ..caller::current() };
+    let container =
+        describe(&root, &String::from_utf8_lossy(&environ), mount_points(&root), &caller);
+
+    let config = config::load();
+    if config.is_err()
+        && Request::parse(&Start::new(&container, &caller, &Config::default()))?.is_none()
+    {
+        config.pass_over("the container asks for nothing");
+        return Ok(());
+    }
+    let config = config?;
+    // This is beside enroot's files, in a tmpfs that goes away with the container. If it exists, the hook
+    // is installed both for the system and for the user, and has run already.
+    let staging = mounts_file.with_extension("gpushim");
+    if staging.exists() {
+        return Ok(());
+    }
+
+    let plan = resolve::prepare_and_plan(&Start::new(&container, &caller, &config))?;
+    if !plan.changes_nothing() {
+        let EnrootChanges { mut fstab, environ, driver, memlock } =
+            render(lower(&plan, Target::Enroot)?, &container, &environ, Path::is_dir)?;
+        fs::create_dir(&staging).with_context(|| format!("cannot make {}", staging.display()))?;
+        if let Some(driver) = driver {
+            inject::enroot::install(&root, &staging, driver, &mut fstab)?;
+        }
+        append_lines(&mounts_file, &fstab.0).with_context(|| cannot_write(&mounts_file))?;
+        fs::write(&environ_file, environ).with_context(|| cannot_write(&environ_file))?;
+        if let (Some(bytes), Some(pid)) = (memlock, caller.env.get("ENROOT_PID")) {
+            set_memlock(pid.parse()?, bytes).context("cannot raise the memlock limit")?;
+        }
+    }
+    log::decisions(&plan.decisions);
+    Ok(())
+}
+
+fn path_from(variable: &str) -> Result<PathBuf> {
+    let path = env::var_os(variable);
+    Ok(std::path::absolute(
+        path.with_context(|| format!("{variable} is not set; only enroot runs this"))?,
+    )?)
+}
+
+/// The paths in the container at which enroot and earlier hooks have mounted something, such as a driver.
+fn mount_points(root: &Path) -> Vec<PathBuf> {
+    let table = fs::read("/proc/self/mountinfo").pass_over("the mount table").unwrap_or_default();
+    let root = PathBuf::from(&*String::from_utf8_lossy(&escape(root)));
+    let mut points = Vec::new();
+    for line in String::from_utf8_lossy(&table).lines() {
+        if let Some(mount) = MountInfo::from_line(line).pass_over("a line of the mount table")
+            && let Ok(inside) = mount.mount_point.strip_prefix(&root)
+            && mount.mount_point != root
+        {
+            points.push(Path::new("/").join(inside));
+        }
+    }
+    points
+}
+
+fn append_lines(path: &Path, lines: &[u8]) -> std::io::Result<()> {
+    // The file's last line may lack its line break.
+    OpenOptions::new().append(true).create(true).open(path)?.write_all(&[b"\n", lines].concat())
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+/// `pid` is the process that will become the container's first.
+fn set_memlock(pid: libc::pid_t, bytes: u64) -> nix::Result<()> {
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+    // SAFETY: the call reads one `rlimit`, and writes nothing.
+    let status = unsafe { libc::prlimit(pid, libc::RLIMIT_MEMLOCK, &limit, ptr::null_mut()) };
+    nix::Error::result(status).map(drop)
+}
