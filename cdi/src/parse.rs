@@ -54,7 +54,7 @@ impl Spec {
         // YAML includes JSON, but its parser is over ten times slower.
         let mut value = serde_json::from_str(text).or_else(|_| parse_yaml(text))?;
         if !value.is_object() {
-            bail!("it holds no spec: expected the keys cdiVersion, kind and devices");
+            bail!("it is not a CDI spec: expected the keys cdiVersion, kind and devices");
         }
         normalize(&mut value)?;
         // Tracking the path of a bad field is slow, so it is done only after a failure.

@@ -112,7 +112,7 @@ fn an_invalid_spec_is_named() {
         ("name: 0", "name: a-", "letters and digits"),
         ("devices:\n", "devices:\n  - {name: 0, containerEdits: {env: [A=1]}}\n", "listed twice"),
         ("env: [A=1]", "env: [A=1", "line "),
-        (YAML, "", "holds no spec"),
+        (YAML, "", "is not a CDI spec"),
     ] {
         let message = refusal(YAML.replace(from, to));
         assert!(message.contains(expected), "{message:?} lacks {expected:?}");

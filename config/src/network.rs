@@ -1,4 +1,4 @@
-//! `[[network]]`: a host interface that containers may get a child link of.
+//! `[[network]]`: a host interface on which containers may have a macvlan or ipvlan link.
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use ipnet::Ipv4Net;

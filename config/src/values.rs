@@ -1,4 +1,5 @@
-//! The values of every request key but `gpus`, and the configuration's keywords.
+//! The values of the `peers`, `rdma`, `net` and `mps` annotations, and the keywords that
+//! `config.toml` takes for link modes and grants.
 
 use std::str::FromStr;
 
@@ -96,7 +97,7 @@ impl FromStr for Mps {
     }
 }
 
-/// The kind of child link that a container gets of a host interface.
+/// The kind of child link that connects a container to a host interface.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LinkMode {
     #[default]

@@ -1,6 +1,6 @@
 #!/bin/busybox sh
 # shellcheck shell=sh
-# The VM's first process. Its root is the simulated host's, with a layer in memory over it.
+# The VM's first process. Its root filesystem is the simulated host's, under an in-memory overlay.
 set -e
 /bin/busybox --install -s /bin
 for module in /modules/*; do insmod "$module"; done

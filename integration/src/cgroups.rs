@@ -1,4 +1,4 @@
-//! The cgroups of a simulated host, which are made below the caller's own.
+//! The cgroups of a simulated host, which are made below the caller's cgroups.
 
 use std::fs;
 use std::path::{Path, PathBuf};

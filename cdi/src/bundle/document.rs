@@ -84,7 +84,10 @@ impl Document {
 
 impl Value {
     fn parse<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        Ok(serde_json::from_str(&serde_json::to_string(self)?)?)
+        Ok(match self {
+            Self::Unparsed(raw) => serde_json::from_str(raw.get())?,
+            parsed => serde_json::from_str(&serde_json::to_string(parsed)?)?,
+        })
     }
 
     /// Null becomes an empty object.

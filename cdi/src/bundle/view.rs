@@ -120,7 +120,8 @@ impl View {
     /// Reads only the annotations and the environment, skipping whatever is not a string.
     ///
     /// runc accepts some files that `parse` refuses, such as one with text after the object. This is
-    /// enough to tell whether such a file holds a request. Returns `None` if it is no JSON object.
+    /// enough to tell whether such a file holds a request. Returns `None` if the file is not a JSON
+    /// object.
     pub fn salvage(bytes: &[u8]) -> Option<Self> {
         let text = String::from_utf8_lossy(bytes);
         let first_value = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(&text));

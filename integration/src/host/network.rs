@@ -1,4 +1,4 @@
-//! The simulated host's cables: real veth pairs to a neighbouring network namespace.
+//! The simulated host's network interfaces: real veth pairs to a neighbouring network namespace.
 
 use anyhow::Result;
 

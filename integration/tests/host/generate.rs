@@ -47,7 +47,7 @@ fn podman_runs_the_generated_specs_with_plain_runc() {
         fs::rename("/var/run/cdi/gpushim-nvidia.com-gpu.json", "/var/run/cdi/nvidia.json")?;
         assert_has(
             &command("gpushimctl generate --kind nvidia.com/gpu").fail()?,
-            "nvidia.json defines nvidia.com/gpu too",
+            "nvidia.json already defines nvidia.com/gpu",
         );
         assert_has(
             &command("gpushimctl generate --kind amd.com/gpu").fail()?,

@@ -119,7 +119,7 @@ fn an_interface_that_cannot_be_attached_is_refused() {
         cable("enp94s0f0np0", 1500, "203.0.113.37/24", "203.0.113.1/24")?;
         let fast = || asking(&format!("net={FAST_INTERFACE}"));
         assert_refused(&asking("net=enp94s0f1np2")?, "did you mean \"enp94s0f1np1\"?")?;
-        assert_refused(&asking("net=eth0")?, "eth0 is not on offer")?;
+        assert_refused(&asking("net=eth0")?, "eth0 is not listed")?;
         assert_refused(&asking("net=lo")?, "lo is not Ethernet")?;
         assert_refused(&asking("net=nearest")?, "add gpushim/rdma=nearest")?;
         for (config, cause) in [

@@ -23,7 +23,7 @@ fn a_port_that_is_down_or_fenced_off_is_passed_over() {
 
         configure("[rdma]\ndevices = ['mlx5_1?']")?;
         assert_eq!(asking("rdma=all")?.probe()?.rdma_nodes(), ["rdma_cm", "uverbs3", "uverbs8"]);
-        assert_refused(&asking("rdma=mlx5_0")?, "mlx5_0 is not on offer")
+        assert_refused(&asking("rdma=mlx5_0")?, "mlx5_0 is not allowed")
     });
 }
 
@@ -64,9 +64,9 @@ fn roce_without_its_interface_is_refused() {
         write(host::CONFIG, "")?;
         assert_refused(
             &asking("rdma=nearest")?,
-            "enp94s0f1np1 is not on offer; add it as a [[network]]",
+            "enp94s0f1np1 is not listed; add it as a [[network]]",
         )?;
-        assert_refused(&asking("rdma=auto net=nearest")?, "is not on offer")?;
+        assert_refused(&asking("rdma=auto net=nearest")?, "is not listed")?;
         assert_eq!(asking("rdma=nearest net=none")?.probe()?.rdma_nodes(), ["rdma_cm", "uverbs0"]);
 
         write("/sys/module/ib_core/parameters/netns_mode", "N\n")?;

@@ -1,4 +1,4 @@
-//! Every decision that gpushim makes. This crate uses no file, clock, process, environment or system
+//! Deciding what a container gets. This crate uses no file, clock, process, environment or system
 //! call: `gpushim-host` reads the host and passes in what it found.
 //!
 //! A container's start goes through these modules in order:

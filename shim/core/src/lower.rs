@@ -37,8 +37,9 @@ pub enum Target<'a> {
 pub struct Adjustments {
     /// Device nodes, mounts, variables and hooks, including gpushim's hooks.
     pub edits: ContainerEdits,
-    /// The driver, unless a hook has it in its argument. A bundle stores it for the driver hook, and
-    /// the enroot hook installs it directly.
+    /// The driver to install, or `None` if there is none or the driver hook's argument already
+    /// describes it. Under an OCI runtime it is stored in `config.json` for that hook to read. The
+    /// enroot hook installs it directly.
     pub driver: Option<DriverMount>,
     pub memlock: Option<u64>,
     /// The `size` option for `/dev/shm`.

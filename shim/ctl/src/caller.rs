@@ -4,8 +4,8 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use gpushim_host::system::files::programs_in;
 use gpushim_host::system::privileges::in_user_namespace;
+use gpushim_host::system::programs::programs_in;
 
 /// Whether the caller is root on the host, and not merely in a user namespace.
 pub fn is_root() -> bool {

@@ -13,7 +13,7 @@ use gpushim_host::bundle::Bundle;
 use gpushim_host::log::PassOver;
 use gpushim_host::runtime::Runtime;
 use gpushim_host::state::ContainerStore;
-use gpushim_host::system::subprocess::sibling_program;
+use gpushim_host::system::programs::sibling_program;
 use gpushim_host::{caller, resolve};
 use serde::Serialize;
 use serde_json::json;
@@ -26,10 +26,10 @@ pub struct Args {
     /// An OCI bundle's directory. The flags below override its annotations.
     #[arg(long, short, value_name = "DIR")]
     bundle: Option<PathBuf>,
-    /// The own GPUs: all, none, or indices, ranges, UUIDs and PCI addresses.
+    /// The GPUs to compute on: all, none, or indices, ranges, UUIDs and PCI addresses.
     #[arg(long)]
     gpus: Option<String>,
-    /// The peers: none, nvlink or all.
+    /// Other GPUs that the container may open for CUDA IPC: none, nvlink or all.
     #[arg(long)]
     peers: Option<String>,
     /// The RDMA devices: none, nearest, all, auto, or device names.

@@ -11,8 +11,8 @@ use gpushim_core::plan::catalog::Catalog;
 use gpushim_core::vendor::Vendor;
 use gpushim_core::wire::spec::{GPU_KIND, RDMA_KIND, generated_file_name};
 use gpushim_host::system::files::discard;
+use gpushim_host::system::programs::sibling_program;
 use gpushim_host::system::replace::{Access, replace};
-use gpushim_host::system::subprocess::sibling_program;
 use gpushim_host::{prepare, probe};
 
 use crate::output;
@@ -20,13 +20,13 @@ use crate::output;
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// The GPUs' CDI kind. nvidia.com/gpu or amd.com/gpu keeps existing manifests working.
+    /// The GPUs' CDI kind. Use nvidia.com/gpu or amd.com/gpu to keep existing CDI names working.
     #[arg(long, default_value = GPU_KIND)]
     kind: String,
     /// The directory to write to, or - to print the GPUs' spec. [default: the last of cdi_dirs]
     #[arg(long, short, value_name = "DIR")]
     output: Option<PathBuf>,
-    /// Print the files that were written as JSON.
+    /// Print the paths of the written files as a JSON list.
     #[arg(long)]
     json: bool,
 }
@@ -79,7 +79,7 @@ fn write(spec: &Spec, dir: &Path, path: &Path) -> Result<()> {
     let mut others = existing.files().iter().filter(|file| file.path != path);
     if let Some(other) = others.find(|file| file.spec.kind == spec.kind) {
         bail!(
-            "{} defines {} too, and no engine would use either; remove it",
+            "{} already defines {}, and engines would reject both specs; remove that file",
             other.path.display(),
             spec.kind
         );

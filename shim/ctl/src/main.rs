@@ -1,4 +1,4 @@
-//! `gpushimctl`, the administrator's tool. This file lists its commands; each has a module.
+//! `gpushimctl`, the administrator's tool. This file lists its commands, and the modules carry them out.
 
 mod caller;
 mod discover;
@@ -10,6 +10,7 @@ mod install;
 mod labels;
 mod list;
 mod output;
+mod query_driver;
 mod shell;
 mod topo;
 
@@ -21,10 +22,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use gpushim_core::wire::inventory::QUERY_COMMAND;
 use gpushim_host::config;
-use gpushim_host::log::{self, PassOver};
-use gpushim_host::prepare;
-use gpushim_host::probe::gpus;
-use gpushim_host::probe::nvidia::discovery;
+use gpushim_host::log;
 
 /// Set up gpushim, see what this host has, and see what a container gets.
 #[derive(Parser)]
@@ -40,7 +38,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Find what would stop or slow a container, and say how to repair it.
     Doctor(doctor::Args),
-    /// Query the driver again, and list the result. A container start does this when needed.
+    /// Query the driver again, and list the result. Starting a container also does this if the
+    /// cached result is stale.
     Discover(Format),
     /// Write the GPUs and RDMA devices as CDI specs, for engines that support CDI.
     Generate(generate::Args),
@@ -90,19 +89,12 @@ fn run(command: Command) -> Result<()> {
         Command::Man { dir } => Ok(clap_mangen::generate_to(Command::command(), dir)?),
         Command::Probe { cgroup, nodes } => inspect::probe(&cgroup, &nodes),
         Command::Explain(args) => explain::run(&args, &config::load()?),
-        Command::Discover(args) => {
-            let config = config::load()?;
-            discovery::refresh(&config)?;
-            // If this fails, `list` fails too, after showing the rest of the host.
-            prepare::inventory(gpus::default_vendor(), &config)
-                .pass_over("cannot prepare the host");
-            list::run(args.json, &config)
-        }
+        Command::Discover(args) => discover::run(args.json, &config::load()?),
         Command::Generate(args) => generate::run(&args, &config::load()?),
         Command::Install(args) => install::install(&args),
         Command::Uninstall(args) => install::uninstall(&args),
         Command::Labels(args) => labels::run(&args, &config::load()?),
-        Command::Query { driver_root } => output::json(&discover::run(&driver_root)?),
+        Command::Query { driver_root } => output::json(&query_driver::run(&driver_root)?),
     }
 }
 

@@ -114,8 +114,8 @@ fn undo_edit(config: &Path, backup_name: &str, current: &[u8]) -> Result<Vec<u8>
     };
     undo().with_context(|| {
         format!(
-            "gpushim edited this file before and needs {backup_name} beside it to do so again; copy \
-             that along, or create the bundle again"
+            "gpushim edited this file before, and cannot use its backup {backup_name}; copy \
+             the backup into this directory, or create the bundle again"
         )
     })
 }

@@ -1,7 +1,7 @@
-//! All of gpushim's I/O. `gpushim-core` makes the decisions; this crate reads the facts for them and
-//! carries them out.
+//! The I/O of a container's start. `gpushim-core` makes the decisions; this crate reads the facts
+//! for them and carries them out.
 //!
-//! [`probe`] only reads the host. [`prepare`] changes it before a start, [`inject`] puts the driver
+//! [`probe`] examines the host. [`prepare`] changes it before a start, [`inject`] puts the driver
 //! into a container, and [`net`] attaches interfaces. [`resolve`] joins the probes to the planner.
 
 pub mod bundle;

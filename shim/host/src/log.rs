@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use gpushim_core::text::one_line;
-use gpushim_core::wire::state::Decision;
+use gpushim_core::wire::decision::Decision;
 use serde_json::json;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
@@ -58,7 +58,7 @@ pub fn decisions(decisions: &[Decision]) {
 }
 
 pub trait PassOver<T> {
-    /// Turns an error that gpushim can do without into `None`, and logs it at debug level after `what`.
+    /// Ignores an error: logs it at debug level, prefixed with `what`, and returns `None`.
     fn pass_over(self, what: impl Display) -> Option<T>;
 }
 

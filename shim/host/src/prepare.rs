@@ -18,7 +18,8 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use crate::log::PassOver;
 use crate::probe::Pending;
 use crate::probe::gpus::probe_of;
-use crate::probe::nvidia::device_nodes::{Majors, find_loader, modeset_marker};
+use crate::probe::nvidia::device_nodes::Majors;
+use crate::probe::nvidia::modules::{find_loader, modeset_marker};
 use crate::system::files::create_dir;
 use crate::system::replace::temporary_files;
 use crate::system::subprocess;
@@ -27,8 +28,8 @@ const MODPROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Runs `probe`, carries out the steps that it asks for, and repeats until it asks for none.
 ///
-/// A step that fails is no error here. It is not offered again, so the next probe either does without
-/// it or reports what is missing.
+/// A step that fails is not an error here, and is not tried again. The next probe either does
+/// without it or reports what is missing.
 pub fn prepare<T>(config: &Config, probe: impl Fn(&Pending) -> Result<T>) -> Result<T> {
     let mut tried = Vec::new();
     loop {
@@ -77,7 +78,8 @@ fn carry_out(step: &Preparation, config: &Config) -> Result<()> {
     }
 }
 
-/// Tries `mknod` first. That needs root and a loaded module, which the two loaders may make up for.
+/// Tries `mknod` first. That needs root and a loaded module, so if it fails, this tries
+/// `nvidia-modprobe` and then `modprobe`.
 fn create_or_load(wanted: &WantedNode, config: &Config) -> Result<()> {
     let mut outcome = ensure_exists(wanted);
     if wanted.modprobe_args.is_empty() {

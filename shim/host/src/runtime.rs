@@ -14,7 +14,8 @@ use gpushim_config::{Config, words};
 use serde_json::Value;
 
 use crate::log::PassOver;
-use crate::system::files::{is_same_file, programs_in};
+use crate::system::files::is_same_file;
+use crate::system::programs::programs_in;
 use crate::system::subprocess;
 
 /// These are searched before PATH. Podman calls `delete` with no PATH, and that call must reach the

@@ -2,16 +2,17 @@
 
 use std::io::Cursor;
 
-use gpushim_host::inject::compat::{should_win, supported_drivers};
+use gpushim_core::vendor::cuda_compat::is_preferred;
+use gpushim_host::inject::compat::supported_drivers;
 use proptest::prelude::*;
 
 #[test]
 fn only_a_note_lets_a_newer_library_of_the_same_branch_win() {
-    assert!(should_win("570.211.01", Some(&[535, 570]), "570.86.15"));
-    assert!(!should_win("570.211.01", None, "570.86.15"));
-    assert!(!should_win("570.86.15", Some(&[570]), "570.86.15"));
-    assert!(!should_win("1", None, "570.86.15"));
-    assert!(!should_win("580.x", None, "570.86.15"));
+    assert!(is_preferred("570.211.01", Some(&[535, 570]), "570.86.15"));
+    assert!(!is_preferred("570.211.01", None, "570.86.15"));
+    assert!(!is_preferred("570.86.15", Some(&[570]), "570.86.15"));
+    assert!(!is_preferred("1", None, "570.86.15"));
+    assert!(!is_preferred("580.x", None, "570.86.15"));
 }
 
 proptest! {

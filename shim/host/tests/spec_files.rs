@@ -79,7 +79,7 @@ fn broken_files_stop_nothing_and_are_named_when_they_might_matter() -> Result<()
         "/low/good.yaml has only x.io/c=a",
         "/low/torn.json: ",
         "/high/future.yaml: cdiVersion \"2.0.0\"",
-        "/high/empty.yaml: it holds no spec",
+        "/high/empty.yaml: it is not a CDI spec",
         "/high/pipe.json: it is not a regular file",
         "/high/short.yml: only names that end in .json or .yaml",
     ] {

@@ -1,4 +1,5 @@
-//! `create` and `run`, which edit the bundle, and `restore`, which cannot.
+//! `create` and `run`, which edit the bundle, and `restore`, which is refused for a container that
+//! would need an edit.
 
 use std::path::absolute;
 
@@ -18,7 +19,7 @@ use gpushim_host::bundle::{Bundle, read_config};
 use gpushim_host::log::{self, PassOver};
 use gpushim_host::runtime::Runtime;
 use gpushim_host::state::ContainerStore;
-use gpushim_host::system::subprocess::current_program;
+use gpushim_host::system::programs::current_program;
 use gpushim_host::{caller, prepare, resolve};
 
 use crate::command_line::{BundleArgs, CommandLine};

@@ -15,7 +15,8 @@ use gpushim_host::system::replace::{Access, replace};
 use crate::command_line::CommandLine;
 
 pub fn edit_process(id: &str, process: &Path, line: &CommandLine) -> Result<()> {
-    // A caller who has no usable state directory cannot have had a container edited.
+    // Editing a container needs a state directory. If this caller has none, gpushim has edited none
+    // of its containers.
     let Some(store) = ContainerStore::under(line.root).pass_over("the state directory") else {
         return Ok(());
     };

@@ -1,82 +1,33 @@
 //! The OCI hooks by which the low-level runtime calls gpushim back.
 
 use std::ffi::OsStr;
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Result};
 use gpushim_cdi::bundle::Document;
-use gpushim_core::container::Container;
-use gpushim_core::request::asks_for_gpus_of;
-use gpushim_core::text::one_line;
-use gpushim_core::vendor::Vendor;
 use gpushim_core::wire::driver::DriverMount;
 use gpushim_core::wire::hook::{DRIVER_FIELD, Hook};
-use gpushim_host::bundle::{Bundle, read_config};
+use gpushim_host::bundle::read_config;
 use gpushim_host::inject::runtime::install;
 use gpushim_host::log::PassOver;
 use gpushim_host::net::Ledger;
-use gpushim_host::state::{self, ContainerStore};
-use gpushim_host::system::files::is_same_file;
-use gpushim_host::system::replace::{Access, replace};
+use gpushim_host::state::ContainerStore;
 use nix::libc::{S_IFIFO, S_IFMT};
 use nix::sys::stat::fstat;
-use serde::Deserialize;
 
-/// The OCI state, which the runtime writes to a hook's standard input.
-#[derive(Deserialize)]
-struct OciState {
-    id: String,
-    pid: Option<i32>,
-    bundle: Option<PathBuf>,
-}
-
-impl OciState {
-    fn read() -> Result<Self> {
-        let mut bytes = Vec::new();
-        io::stdin().read_to_end(&mut bytes)?;
-        serde_json::from_slice(&bytes).context("cannot read the container's state")
-    }
-
-    fn container(&self) -> Result<Container> {
-        Ok(Bundle::open(self.bundle.as_ref().context("the state names no bundle")?)?.container)
-    }
-}
+use crate::oci_state::OciState;
 
 pub fn run(argument: &OsStr) -> Result<()> {
     let hook = serde_json::from_slice(argument.as_encoded_bytes());
     let outcome = hook.context("cannot read the hook's argument").and_then(carry_out);
-    // crun before 1.17 fails if the hook exits before the state is written. runc does not mind, and can
-    // take milliseconds to write it, so under runc the hook does not wait.
+    // crun before 1.17 fails if the hook exits before crun has written the OCI state to its
+    // standard input. runc does not mind, and can take milliseconds to write it, so under runc the
+    // hook does not wait.
     if !is_called_by_runc() {
         io::copy(&mut io::stdin(), &mut io::sink()).pass_over("standard input");
     }
     outcome
-}
-
-/// Runs in place of the prestart hook of NVIDIA's toolkit. gpushim removes that hook from the bundles
-/// that it edits, so this is reached only under another runtime, which cannot give GPUs.
-pub fn stand_in_for_toolkit() -> Result<()> {
-    // Podman's hooks directory can have it called for every container, and most ask for nothing.
-    let asks =
-        OciState::read().and_then(|state| asks_for_gpus_of(Vendor::Nvidia, &state.container()?));
-    ensure!(
-        asks.pass_over("cannot read the request") == Some(false),
-        "this container asks for GPUs under a runtime that cannot give them; add `--runtime gpushim`, \
-         or make that the default with `gpushimctl install docker --default`"
-    );
-    Ok(())
-}
-
-/// crun discards a hook's output, so in that case the error is also kept in a file.
-pub fn keep_error_if_unseen(error: &Error) {
-    if is_same_file("/proc/self/fd/2", "/dev/null")
-        && let Some(dir) = state::dir().pass_over("the state directory")
-    {
-        let line = one_line(&format!("{error:#}")) + "\n";
-        replace(&dir.join("last-hook-error"), line.as_bytes(), Access::PRIVATE)
-            .pass_over("last-hook-error");
-    }
 }
 
 /// runc collects a hook's output in a pipe, while crun and youki discard it.

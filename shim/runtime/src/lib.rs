@@ -7,6 +7,9 @@ mod delete;
 mod enroot;
 mod exec;
 mod hook;
+mod hook_error;
+mod oci_state;
+mod toolkit_hook;
 
 use std::convert::Infallible;
 use std::ffi::{OsString, c_int};
@@ -25,7 +28,7 @@ pub fn main(args: &[OsString]) -> c_int {
     let outcome = match args {
         [_, flag, argument] if flag == wire::hook::FLAG => as_hook(|| hook::run(argument)),
         [_, flag] if flag == enroot::FLAG => as_hook(enroot::run),
-        [name, ..] if toolkit::is_hook(name.as_ref()) => as_hook(hook::stand_in_for_toolkit),
+        [name, ..] if toolkit::is_hook(name.as_ref()) => as_hook(toolkit_hook::run),
         _ => as_runtime(&CommandLine::parse(args)).map(|never| match never {}),
     };
     match outcome {
@@ -39,7 +42,7 @@ pub fn main(args: &[OsString]) -> c_int {
 
 fn as_hook(run: impl FnOnce() -> Result<()>) -> Result<()> {
     log::init("gpushim", None);
-    run().inspect_err(hook::keep_error_if_unseen)
+    run().inspect_err(hook_error::keep_if_unseen)
 }
 
 fn as_runtime(line: &CommandLine) -> Result<Infallible> {

@@ -1,4 +1,4 @@
-//! Times a whole run of an 8-GPU container, by each engine's own command.
+//! Times a whole run of an 8-GPU container, started through each engine's command line.
 
 use anyhow::Result;
 use gpushim_integration::containerd::{self, ctr};

@@ -1,4 +1,5 @@
-//! Times the attaching of an interface, beside the CNI macvlan plugin, and gpushimctl's commands.
+//! Times gpushimctl's commands, and compares gpushim with the CNI macvlan plugin at attaching an
+//! interface.
 
 use std::fs::File;
 

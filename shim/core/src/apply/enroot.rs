@@ -33,7 +33,8 @@ pub fn render(
         shm_size,
         unset_env,
         drops_toolkit_hook,
-        // `enroot exec` runs no hook, so there is no later value to translate.
+        // `enroot exec` runs no hook, so gpushim never sees a visibility variable that is set for
+        // it.
         visibility: _,
     } = adjustments;
     let ContainerEdits {

@@ -73,9 +73,9 @@ impl DeviceIndex {
             || (last_allows(|rules| rules.last_on_read) && last_allows(|rules| rules.last_on_write))
     }
 
-    /// The paths at which the bundle gives a device by name, which means that it lists the device and
-    /// has an allow rule for exactly its numbers. A privileged container has every device under one
-    /// wildcard rule, and so was given none by name.
+    /// The paths of a device that the bundle gives explicitly: it lists the device and has an allow
+    /// rule for exactly its numbers. A privileged container has every device under one wildcard
+    /// rule, and so was given none explicitly.
     pub fn given_paths(&self, numbers: Numbers) -> &[PathBuf] {
         let has_exact_rule = self.rules.get(&numbers).is_some_and(|rules| rules.any_allows);
         match self.listed.get(&numbers) {
@@ -84,7 +84,7 @@ impl DeviceIndex {
         }
     }
 
-    /// The path, major and minor of each device that the bundle gives by name.
+    /// The path, major and minor of each device that the bundle gives explicitly.
     pub fn all_given(&self) -> Vec<(&Path, i64, i64)> {
         let mut given = Vec::new();
         for &(major, minor) in self.listed.keys() {

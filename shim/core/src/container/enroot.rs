@@ -21,7 +21,8 @@ pub fn describe(
     // As in enroot's stock hooks, the caller's value of a vendor's variable overrides the image's.
     let overrides = caller.env.0.iter().filter(|entry| is_vendor_variable(Env::split(entry).0));
     bundle.process.env = Env(environ.lines().map(String::from).chain(overrides.cloned()).collect());
-    // An enroot container can do whatever its user can do outside, so no request is held back.
+    // An enroot container can do whatever its user can do outside, so it is given the capability
+    // that requests for MIG configuration and monitoring need.
     bundle.process.capabilities.bounding.push("CAP_SYS_ADMIN".into());
 
     let is_on = |name: &str| {

@@ -44,7 +44,7 @@ impl Container {
         self.bundle.namespace("user").is_some()
     }
 
-    /// This is how NVIDIA's toolkit tells a privileged container.
+    /// NVIDIA's toolkit treats a container with this capability as privileged.
     pub fn has_cap_sys_admin(&self) -> bool {
         self.bundle.process.capabilities.bounding.iter().any(|name| name == "CAP_SYS_ADMIN")
     }
@@ -54,12 +54,13 @@ impl Container {
         devices::allows_every_device(&self.bundle.linux)
     }
 
-    /// Whether the engine has given the container this device by name, under any path.
+    /// Whether the engine has given the container this device explicitly, and not through a
+    /// wildcard rule, under any path.
     pub fn was_given(&self, node: &DeviceNode) -> bool {
         !self.devices().given_paths((node.major, node.minor)).is_empty()
     }
 
-    /// Whether the engine has given the container this device by name, at the same path.
+    /// Whether the engine has given the container this device explicitly, at `node.path`.
     pub fn was_given_at_its_path(&self, node: &DeviceNode) -> bool {
         self.devices().given_paths((node.major, node.minor)).contains(&node.path)
     }

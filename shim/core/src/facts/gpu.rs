@@ -40,7 +40,7 @@ pub struct Driver {
     pub control_nodes: Vec<DeviceNode>,
     /// The sockets of those of the driver's daemons that are running.
     pub sockets: Vec<Mount>,
-    /// Every card that the kernel lists, in PCI order, whether or not the caller can open it.
+    /// Every card that the driver offers, in PCI order, whether or not the caller can open it.
     pub cards: Vec<PciAddress>,
     /// Why a GPU is left out, if one has failed.
     pub failure: Option<String>,
@@ -84,7 +84,7 @@ impl Inventory {
 
     pub fn check_none_failed(&self) -> Result<()> {
         let Some(failure) = self.failure() else { return Ok(()) };
-        bail!("{failure}; until then, name the others by UUID or PCI address")
+        bail!("{failure}; meanwhile, name the other GPUs by UUID or PCI address")
     }
 
     /// Refuses an index while a failed GPU is left out, because it could name the wrong GPU.

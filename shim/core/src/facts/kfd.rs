@@ -27,8 +27,9 @@ pub fn parse_properties(node_number: u32, text: &str) -> Option<GpuInfo> {
         order: node_number,
         links: Vec::new(),
         links_to_switch: 0,
-        // The hive's ID saves reading KFD's link files, of which 64 partitions have 4,000. The
-        // partitions of a card that is in no hive are still linked to each other.
+        // Using the XGMI hive's ID avoids reading KFD's link files: a host with 64 partitions has
+        // 4,000 of them. The partitions of a card that is in no hive are still linked to each
+        // other.
         domain: number("hive_id").or(unique_id),
         drm: Vec::new(),
         mig: None,

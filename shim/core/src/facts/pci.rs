@@ -39,7 +39,7 @@ impl PciPath {
 impl fmt::Display for Closeness {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
-            Self::System => "no PCIe or NUMA tie",
+            Self::System => "no shared host bridge or NUMA node",
             Self::NumaNode => "same NUMA node",
             Self::HostBridge => "same host bridge",
             Self::Switch(_) => "same PCIe switch",

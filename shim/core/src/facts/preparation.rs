@@ -23,7 +23,7 @@ pub enum Preparation {
 pub struct WantedNode {
     /// The path on the host.
     pub path: PathBuf,
-    /// The name in `/proc/devices` of the driver whose major it must have.
+    /// The driver's name in `/proc/devices`, which gives the major number for the device node.
     pub driver: &'static str,
     pub minor: u32,
     pub mode: u32,

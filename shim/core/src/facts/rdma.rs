@@ -103,7 +103,7 @@ impl RdmaDevice {
     /// Why the device cannot be given to a container, worded to follow its name.
     pub fn obstacle(&self, config: &Config) -> Option<String> {
         if !config.rdma.includes(&self.name) {
-            Some(format!("is not on offer (see [rdma] devices in {})", config.path.display()))
+            Some(format!("is not allowed by [rdma] devices in {}", config.path.display()))
         } else if self.link_layer().is_none() {
             Some("has no active port (check its cable and switch with `rdma link`)".into())
         } else if self.node.is_none() || !self.can_open {

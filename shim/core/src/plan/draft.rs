@@ -12,7 +12,7 @@ use crate::facts::Facts;
 use crate::policy::Admitted;
 use crate::request::Request;
 use crate::start::Start;
-use crate::wire::state::Decision;
+use crate::wire::decision::Decision;
 
 pub struct Draft<'a> {
     pub start: &'a Start<'a>,

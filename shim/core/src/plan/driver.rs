@@ -1,33 +1,17 @@
-//! The driver's control nodes and files.
+//! The parts of the driver that a container gets: its files, and the device nodes that belong to no
+//! single GPU.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use super::draft::Draft;
+use super::search_paths;
 use crate::facts::GpuFacts;
 use crate::facts::gpu::{Driver, Gpu, GpuSet};
-use crate::loader_cache;
-use crate::wire::driver::{DIR_IN_DEV, DIR_IN_ROOT, DIRS, DriverMount, data_path};
+use crate::wire::driver::{DIR_IN_DEV, DIR_IN_ROOT, DIRS, DriverMount};
 
 const USUAL_COMPAT_DIR: &str = "/usr/local/cuda/compat";
-const MAX_COMPAT_DIRS: usize = 8;
-
-/// For each graphics loader: the directory of its vendor files, the variable that names more of them,
-/// and the default that must be repeated because the variable replaces it.
-const LOADER_VARIABLES: [(&str, &str, &str); 4] = [
-    ("/usr/share/glvnd/egl_vendor.d", "__EGL_VENDOR_LIBRARY_DIRS", "/usr/share/glvnd/egl_vendor.d"),
-    ("/usr/share/egl/egl_external_platform.d", "__EGL_EXTERNAL_PLATFORM_CONFIG_DIRS", ""),
-    ("/etc/vulkan/icd.d", "VK_ADD_DRIVER_FILES", ""),
-    ("/etc/OpenCL/vendors", "OCL_ICD_VENDORS", ""),
-];
-
-pub fn drop_toolkit_hook(draft: &mut Draft) {
-    if draft.container.calls_toolkit_hook() {
-        draft.plan.drops_toolkit_hook = true;
-        draft.note("NVIDIA's prestart hook", "dropped, as gpushim does its work");
-    }
-}
 
 pub fn add(draft: &mut Draft, facts: &GpuFacts, own: &GpuSet) -> Result<()> {
     let inventory = &facts.inventory;
@@ -58,12 +42,12 @@ pub fn add(draft: &mut Draft, facts: &GpuFacts, own: &GpuSet) -> Result<()> {
         generic_mount(driver, own.iter().copied())
     };
     fit_to_container(draft, &mut mount, &own);
-    set_search_paths(draft, &mut mount, facts.root_is_read_only);
+    search_paths::set(draft, &mut mount, facts.root_is_read_only);
     draft.plan.driver = Some(mount);
     Ok(())
 }
 
-/// The driver for a container of which nothing is known but the GPUs that it may use.
+/// The driver mount for a container when only its possible GPUs are known.
 pub fn generic_mount<'a>(driver: &Driver, gpus: impl IntoIterator<Item = &'a Gpu>) -> DriverMount {
     // On a consumer card, a forward-compatibility library fails with CUDA error 804.
     let is_consumer = |gpu: &Gpu| ["GeForce", "TITAN"].iter().any(|n| gpu.info.model.contains(n));
@@ -114,62 +98,6 @@ fn fit_to_container(draft: &mut Draft, mount: &mut DriverMount, own: &[&Gpu]) {
             mount.dir.display()
         ),
     );
-}
-
-/// The driver hook normally registers the driver in the image's files. Variables take over wherever
-/// it cannot write, or where the image's search path would win.
-fn set_search_paths(draft: &mut Draft, mount: &mut DriverMount, root_is_read_only: bool) {
-    let mounts = &draft.container.bundle.mounts;
-    let is_unwritable = |path: &str| {
-        root_is_read_only || mounts.iter().any(|m| Path::new(path).starts_with(&m.destination))
-    };
-    let dir = mount.dir.display().to_string();
-    // A container with no PATH uses the default one, which finds the hook's links in /usr/bin.
-    if let Some(path) = draft.env("PATH") {
-        set_joined(draft, "PATH", [&path, &format!("{dir}/bin")], "for nvidia-smi");
-    }
-
-    let lib = format!("{dir}/lib");
-    let library_path = draft.env("LD_LIBRARY_PATH").unwrap_or_default();
-    let compat_dirs: Vec<_> =
-        library_path.split(':').filter(|dir| is_compat_dir(dir)).take(MAX_COMPAT_DIRS).collect();
-    mount.on_library_path = !compat_dirs.is_empty() || is_unwritable(loader_cache::PATH);
-    if !compat_dirs.is_empty() {
-        // The list is empty on a card that cannot use compat libraries, and must stay so.
-        if !mount.compat_dirs.is_empty() {
-            mount.compat_dirs.splice(0..0, compat_dirs.iter().map(PathBuf::from));
-        }
-        let reason = "the image's compat libraries must win only where they fit the driver";
-        set_joined(draft, "LD_LIBRARY_PATH", [&lib, &library_path], reason);
-    } else if mount.on_library_path {
-        let reason = "gpushim cannot write the loader's cache";
-        set_joined(draft, "LD_LIBRARY_PATH", [&library_path, &lib], reason);
-    }
-
-    for (files, variable, default) in LOADER_VARIABLES {
-        if mount.files.has_data_below(files)
-            && is_unwritable(files)
-            && draft.env(variable).is_none()
-        {
-            let drivers_copy = mount.dir.join(data_path(files.as_ref()));
-            let reason = format!("gpushim cannot write to {files}");
-            set_joined(draft, variable, [&drivers_copy.to_string_lossy(), default], &reason);
-        }
-    }
-}
-
-fn is_compat_dir(dir: &str) -> bool {
-    dir.starts_with('/') && dir.contains("cuda") && dir.trim_end_matches('/').ends_with("compat")
-}
-
-/// Sets a search path to two lists joined, unless the first list includes the second.
-fn set_joined(draft: &mut Draft, variable: &str, lists: [&str; 2], reason: &str) {
-    let value = match lists {
-        [list, ""] | ["", list] => list.to_owned(),
-        [first, second] if first.split(':').any(|dir| dir == second) => return,
-        _ => lists.join(":"),
-    };
-    draft.set_env(variable, &value, reason);
 }
 
 fn dri_links(gpu: &Gpu) -> impl Iterator<Item = (String, String)> {

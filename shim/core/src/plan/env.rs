@@ -1,5 +1,5 @@
-//! The variables that keep NCCL and UCX to the chosen devices. One is set only where the library
-//! would otherwise choose wrongly, and never over a value of the user's.
+//! The variables that limit NCCL and UCX to the chosen devices. Each is set only if the library
+//! would otherwise choose wrongly, and never replaces a value that the user has set.
 
 use std::path::Path;
 
@@ -64,7 +64,7 @@ pub fn share_topology(draft: &mut Draft) -> Result<()> {
             let has_private_dev = draft.container.has_private_dev();
             let path = if has_private_dev { Path::new("/dev/gpushim-topology.xml") } else { file };
             draft.mount([&Mount::bind(file, path, "ro")]);
-            let reason = format!("{} describes this machine's flat PCI bus", file.display());
+            let reason = format!("{} describes this host's real PCI layout", file.display());
             draft.set_env(VARIABLE, &path.to_string_lossy(), &reason);
         }
     }

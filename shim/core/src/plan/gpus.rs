@@ -6,13 +6,10 @@ use anyhow::{Context, Result, ensure};
 use gpushim_config::Gpus;
 
 use super::draft::Draft;
-use crate::facts::GpuFacts;
 use crate::facts::gpu::{Gpu, GpuSet, Inventory};
 use crate::facts::numbering::{Numbering, labels};
 use crate::policy::{Allocation, AllocationSource};
 use crate::request::Asked;
-use crate::scheduler::Job;
-use crate::vendor::Vendor;
 
 pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) -> Result<GpuSet> {
     let Draft { container, request, facts, .. } = *draft;
@@ -50,7 +47,8 @@ pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) ->
     let labels = labels(all);
     for (index, reason) in &own {
         let gpu = &all[*index];
-        // The engine or a spec may have given the GPU under another path. It needs no second one.
+        // The engine or a spec may have given the GPU under another path. It then needs no second
+        // device node.
         if !from_engine.contains(index) && !from_specs.contains(index) {
             draft.give(gpu.compute_nodes().chain(&gpu.display));
         }
@@ -58,45 +56,6 @@ pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) ->
         draft.note(format!("own {}", describe(gpu, &labels[*index])), reason);
     }
     Ok(own.into_keys().collect())
-}
-
-/// Handles a container that all the tasks of a step share, and returns false for any other.
-///
-/// Such a container's variables would overwrite those of each task. So it gets every GPU's device
-/// node and no visibility variable, and Slurm's cgroups and variables keep the tasks apart.
-pub fn add_for_every_task(draft: &mut Draft, facts: &GpuFacts, allocation: &Allocation) -> bool {
-    let Draft { start, container, request, .. } = *draft;
-    let Some(nodes) = facts.every_gpu_node.as_ref().filter(|nodes| !nodes.is_empty()) else {
-        return false;
-    };
-    let declines =
-        request.gpus.iter().chain(&request.vendor_gpus).any(|asked| asked.value == Gpus::None);
-    // The task that builds the container may have no GPU while the others do.
-    let step_has_gpus =
-        !allocation.gpus.is_empty() || start.job.as_ref().is_some_and(Job::has_gpus_on_host);
-    if declines || !step_has_gpus {
-        return false;
-    }
-
-    draft.serves_every_task = true;
-    draft.give(nodes);
-    draft.note(
-        "every GPU's device node",
-        "the step's tasks share this container, and Slurm confines each",
-    );
-    if let Some(asked) = request.gpus.as_ref().filter(|asked| asked.value != Gpus::All) {
-        draft.warn(
-            asked,
-            "has no effect under Pyxis, where each task has the GPUs that Slurm gives it",
-        );
-    }
-    for name in Vendor::all().map(|vendor| vendor.table().visibility_variable) {
-        if container.env(name).is_some() {
-            draft.plan.unset.push(name);
-            draft.note(name, "left to each task");
-        }
-    }
-    true
 }
 
 pub fn warn_if_withdrawn(draft: &mut Draft) {
@@ -120,7 +79,7 @@ fn check_default_gpus(
             allocation.source != AllocationSource::Pod,
             "the kubelet allocated none of the node's {listed} GPUs; restart the device plugin"
         );
-        draft.warn("no GPU", "the job can open none of those that it names");
+        draft.warn("no GPU", "the job can open none of the GPUs that its variables name");
     }
     Ok(())
 }
@@ -158,7 +117,7 @@ fn select(
     }
     let open = inventory.gpus.chunk_by(|a, b| a.info.card == b.info.card).count();
     if !is_scheduled && open < listed {
-        draft.warn(asked, format!("counts the {open} of {listed} GPUs that this caller can open"));
+        draft.warn(asked, format!("this caller can open only {open} of the {listed} GPUs"));
     }
     allocation.select(&asked.value, numbering).with_context(origin)
 }

@@ -12,6 +12,8 @@ pub mod pairing;
 mod peers;
 pub mod pool;
 mod rdma;
+mod search_paths;
+mod shared_container;
 mod shm;
 mod specs;
 mod visibility;
@@ -31,7 +33,7 @@ use crate::start::Start;
 pub fn plan(start: &Start, admitted: &Admitted, facts: &Facts) -> Result<Plan> {
     let mut draft = Draft::new(start, admitted, facts);
     specs::add(&mut draft);
-    driver::drop_toolkit_hook(&mut draft);
+    drop_toolkit_hook(&mut draft);
     let cards = match &facts.gpus {
         Some(gpu_facts) => add_gpus(&mut draft, gpu_facts)?,
         None => add_no_gpu(&mut draft)?,
@@ -58,12 +60,19 @@ pub fn plan(start: &Start, admitted: &Admitted, facts: &Facts) -> Result<Plan> {
     Ok(draft.plan)
 }
 
+fn drop_toolkit_hook(draft: &mut Draft) {
+    if draft.container.calls_toolkit_hook() {
+        draft.plan.drops_toolkit_hook = true;
+        draft.note("NVIDIA's prestart hook", "dropped, as gpushim does its work");
+    }
+}
+
 /// Adds the own GPUs, their peers and the driver. Returns the cards to choose RDMA devices for.
 fn add_gpus(draft: &mut Draft, facts: &GpuFacts) -> Result<Vec<Card>> {
     let inventory = &facts.inventory;
     let pod = draft.admitted.pod();
     let allocation = Allocation::of(draft.start, pod, inventory, facts.scheduler_allocates_gpus)?;
-    if gpus::add_for_every_task(draft, facts, &allocation) {
+    if shared_container::add_every_gpu(draft, facts, &allocation) {
         driver::add(draft, facts, &GpuSet::new())?;
         mps::add(draft, facts.mps.as_ref())?;
         let cards = inventory.loaded_driver()?.cards.iter();
@@ -89,7 +98,7 @@ fn add_gpus(draft: &mut Draft, facts: &GpuFacts) -> Result<Vec<Card>> {
     Ok(own.into_iter().map(card).collect())
 }
 
-/// Answers the parts of a request that would have needed a GPU.
+/// For a container with no GPU, refuses or warns about the parts of its request that need one.
 fn add_no_gpu(draft: &mut Draft) -> Result<Vec<Card>> {
     gpus::warn_if_withdrawn(draft);
     peers::refuse_without_gpu(draft)?;

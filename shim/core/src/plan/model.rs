@@ -4,9 +4,10 @@ use gpushim_cdi::ContainerEdits;
 use serde::Serialize;
 
 use crate::facts::preparation::Preparation;
+use crate::wire::decision::Decision;
 use crate::wire::driver::DriverMount;
 use crate::wire::link::Attachment;
-use crate::wire::state::{Decision, Visibility};
+use crate::wire::state::Visibility;
 
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]

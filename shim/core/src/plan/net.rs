@@ -30,7 +30,7 @@ pub fn choose(draft: &Draft, devices: &[rdma::Chosen]) -> Result<Vec<Chosen>> {
         }
         ensure!(
             !devices.is_empty(),
-            "{asked}: it means the interfaces of the RDMA devices, and none was asked for; add \
+            "{asked}: this needs an RDMA device, and the container has none; add \
              gpushim/rdma=nearest, or name an interface"
         );
     }
@@ -44,7 +44,7 @@ pub fn choose(draft: &Draft, devices: &[rdma::Chosen]) -> Result<Vec<Chosen>> {
                 }
                 None => continue,
             };
-            let name = port.interface.as_deref().context("it has none");
+            let name = port.interface.as_deref().context("the port has no interface");
             if let Err(error) = name.and_then(|name| choose_one(draft, name, &reason, &mut chosen))
             {
                 bail!("{reason}: {error:#}; or set gpushim/net=none if something else provides it");
@@ -113,11 +113,11 @@ fn attachment(draft: &Draft, parent: &Interface, child_name: String) -> Result<A
     let (name, file) = (&parent.name, config.path.display());
     ensure!(
         parent.ethernet,
-        "{name} is not Ethernet, and IPoIB or any other kind cannot have a child link; {USE_HOST_NETWORK}"
+        "{name} is not Ethernet, so it cannot have a macvlan or ipvlan child; {USE_HOST_NETWORK}"
     );
     draft.admitted.check_may_attach(config)?;
     let Some(offer) = config.network_for(name) else {
-        bail!("{name} is not on offer; add it as a [[network]] in {file}, or {USE_HOST_NETWORK}");
+        bail!("{name} is not listed; add it as a [[network]] in {file}, or {USE_HOST_NETWORK}");
     };
     let ipam = match &offer.addresses {
         Addresses::Subnet(subnet) => pool_for(draft, parent, offer, *subnet)?.ipam(),
@@ -137,7 +137,8 @@ fn attachment(draft: &Draft, parent: &Interface, child_name: String) -> Result<A
     );
     let namespace = draft.container.bundle.namespace("network").map(|joined| joined.path.clone());
     Ok(Attachment {
-        // A path in /proc lives only as long as its process, and so pins nothing.
+        // A path in /proc lives only as long as its process, so it does not keep the namespace
+        // alive.
         pinned_at: namespace.filter(|path| path.is_absolute() && !path.starts_with("/proc")),
         name: child_name,
         parent: name.clone(),
@@ -154,12 +155,12 @@ fn pool_for(draft: &Draft, parent: &Interface, offer: &Network, subnet: Ipv4Net)
     let matching: Vec<_> = names.filter(|other| offer.interface.matches(other)).collect();
     ensure!(
         matching.len() == 1,
-        "\"{}\" in {file} matches {}, which cannot share one subnet; give each its own [[network]]",
+        "\"{}\" in {file} matches {}, which cannot share one subnet; use one [[network]] for each",
         offer.interface,
         words::join(matching, " and ")
     );
     let address = parent.address.with_context(|| {
-        format!("{name} has no IPv4 address to number its slice of {subnet} by; give it one")
+        format!("{name} needs an IPv4 address, which selects this host's slice of {subnet}")
     })?;
     Pool::for_host(subnet, address).with_context(|| format!("{name} in {file}"))
 }

@@ -50,7 +50,7 @@ pub fn add(
         draft.warn(
             "peers are out of reach",
             format!(
-                "{asked}: this task's device cgroup opens {open} of the host's GPUs, and cannot be \
+                "{asked}: the task's device cgroup allows {open} of the host's GPUs, and cannot be \
                  widened; {advice}"
             ),
         );
@@ -60,7 +60,7 @@ pub fn add(
             format!("{asked}: no other GPU is linked; \"all\" gives peers over PCIe"),
         );
     } else if peers.is_empty() {
-        draft.note("no peers", format!("{asked}: every GPU within reach is the container's own"));
+        draft.note("no peers", format!("{asked}: every possible peer is already an own GPU"));
     }
     Ok(peers)
 }
@@ -80,8 +80,8 @@ fn requested<'a>(draft: &Draft<'a>) -> Option<&'a Asked<Peers>> {
     draft.request.peers.as_ref().filter(|asked| asked.value != Peers::None)
 }
 
-/// Whether the job has GPUs on this host that the task cannot open. If the scheduler gives no count,
-/// that is assumed of a confined task that found no peer.
+/// Whether the job has GPUs on this host that the task cannot open. If the scheduler gives no GPU
+/// count, the answer is yes when the task cannot open every GPU and got no peer.
 fn cgroup_hides_peers(job: &Job, inventory: &Inventory, peers: &GpuSet) -> bool {
     let open = inventory.gpus.len();
     match job.gpu_count {

@@ -9,7 +9,8 @@ use serde_json::json;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pool {
-    /// Addresses carry this prefix, so that the containers of all hosts are on one link.
+    /// Addresses carry this prefix, so that the containers of all hosts reach each other without a
+    /// router.
     pub subnet: Ipv4Net,
     pub slice: Ipv4Net,
 }
@@ -34,7 +35,7 @@ impl Pool {
         );
         ensure!(
             !subnet.contains(&interface.addr()) && !interface.contains(&subnet),
-            "the subnet {subnet} overlaps the hosts' own network {}; use an unused one",
+            "the subnet {subnet} overlaps the interface's network {}; use an unused one",
             interface.trunc()
         );
         let host_part = (interface.addr() & interface.hostmask()).to_bits();

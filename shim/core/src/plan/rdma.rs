@@ -113,7 +113,7 @@ fn select<'a>(draft: &Draft<'a>, asked: &Asked<Rdma>, cards: &[Card]) -> Result<
     let (config, fabric) = (draft.config, draft.facts.rdma()?);
     ensure!(
         !fabric.devices.is_empty(),
-        "this host has no RDMA device; load its driver, or ask for \"auto\" to run with or without"
+        "this host has no RDMA device; load its driver, or ask for \"auto\" to make RDMA optional"
     );
     check_namespace_mode(draft)?;
     if asked.value == Rdma::Auto {
@@ -194,7 +194,8 @@ fn by_name<'a>(fabric: &'a Fabric, config: &Config, name: &str) -> Result<&'a Rd
 
 /// Whether the user or a CDI spec has chosen RDMA devices, which `auto` then leaves alone.
 fn has_rdma_already(draft: &Draft, fabric: &Fabric) -> bool {
-    // enroot shares the host's /dev by default, so there an open device is nobody's choice.
+    // enroot shares the host's /dev by default, so a device that its container can open was not
+    // necessarily chosen by anyone.
     let trusts_bundle = !draft.start.caller.is_enroot;
     fabric.devices.iter().flat_map(|device| &device.node).any(|node| {
         (trusts_bundle && draft.container.can_open(node)) || draft.facts.specs.includes(node)

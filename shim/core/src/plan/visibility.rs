@@ -1,4 +1,4 @@
-//! Keeping CUDA or ROCm to the own GPUs, in a container that can open others too.
+//! Limiting CUDA or ROCm to the own GPUs, in a container that can open others too.
 
 use anyhow::{Context, Result, ensure};
 use gpushim_config::{GpuSelector, words};
@@ -30,13 +30,14 @@ pub fn hide_other_gpus(
     if let Some(jobs_value) = jobs_value
         && !own.is_empty()
     {
-        // A scheduler gives these the job's value too, but they count only the own GPUs.
+        // A scheduler also sets variables such as HIP_VISIBLE_DEVICES to the job's list. HIP
+        // applies them after the visibility variable, so they must number the own GPUs from 0.
         for name in table.second_filters {
             if draft.env(name).as_deref() == Some(jobs_value) {
                 draft.set_env(
                     name,
                     &words::join(0..own.len(), ","),
-                    "HIP counts among the own GPUs",
+                    "HIP numbers the own GPUs from 0",
                 );
             }
         }
@@ -74,7 +75,7 @@ pub fn hide_other_gpus(
     let reason = format!("the own GPUs among the {} that the container can open", open.len());
     draft.set_env(table.visibility_variable, &value, &reason);
     if let Some((name, value)) = table.pci_order {
-        draft.set_env(name, value, "the order that those are counted in");
+        draft.set_env(name, value, "so that GPU indices follow PCI order");
     }
     draft.plan.visibility = Some(visibility);
     Ok(())

@@ -42,7 +42,8 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    /// `scheduler_allocates_gpus` is what the scheduler's configuration says, if the job needed it read.
+    /// `scheduler_allocates_gpus` comes from the scheduler's configuration, and is `None` if that
+    /// did not have to be read.
     pub fn of(
         start: &Start,
         pod: Option<&Pod>,
@@ -132,8 +133,8 @@ impl Allocation {
             for node in &device.edits.device_nodes {
                 let is_gpu = vendor.is_some_and(|v| v.table().is_gpu_node(node.major, node.minor));
                 let is_allocated = self.gpus.iter().any(|gpu| all[*gpu].node.is_same_device(node));
-                // MIG devices share their parent's device node. Only the last of a MIG device's nodes,
-                // its compute instance's, tells it from the others.
+                // MIG devices share their parent's device node. Only a MIG device's last device
+                // node, which belongs to its compute instance, is unique to it.
                 let completes_another_gpu = brought.difference(&self.gpus).any(|gpu| {
                     all[*gpu].compute_nodes().last().is_some_and(|last| last.is_same_device(node))
                 });
@@ -185,7 +186,7 @@ pub fn gpus_of_job(job: &Job, inventory: &Inventory) -> Result<Vec<usize>> {
             let found = numbering.find(&selector)?;
             ensure!(
                 !found.is_empty(),
-                "{word} is not one of the {} GPUs that it can open",
+                "{word} is not one of the {} GPUs that the job can open",
                 all.len()
             );
             gpus.extend(found);

@@ -1,8 +1,11 @@
-//! Every check of what a container may have. A request is only a wish, and these checks bound it.
+//! Every check of what a container may have. A container gets no more than these checks allow,
+//! whatever it asks for.
 
 mod admit;
 mod allocation;
 pub mod kubelet;
+mod narrow;
+mod permissions;
 mod pod;
 
 pub use self::admit::{Admitted, admit};

@@ -1,7 +1,8 @@
 //! What one container of a Kubernetes pod may have.
 //!
-//! The pod's author writes its environment and annotations, so those can widen nothing. Its rights
-//! come only from the kubelet's checkpoint and from the grants in the configuration.
+//! The pod's author writes its environment and annotations, so those give it no rights. Its rights
+//! come from the kubelet's checkpoint and from the grants in the configuration. A privileged
+//! container has every grant.
 
 use std::fmt::Display;
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// It displays as its origin.
+/// Its `Display` implementation prints `origin`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Asked<T> {
     pub value: T,

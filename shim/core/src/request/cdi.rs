@@ -33,19 +33,19 @@ pub fn is_gpu(name: &QualifiedName) -> bool {
     name.kind == GPU_KIND || (name.kind.ends_with("/gpu") && Vendor::of_domain(name).is_some())
 }
 
-/// A request's CDI names, sorted by what will answer them.
+/// A request's CDI names, split by whether a spec file or the GPU inventory resolves them.
 #[derive(Debug, Default)]
 pub struct SortedNames {
     /// Names that a spec file must define.
     pub for_spec_files: Vec<QualifiedName>,
-    /// Names such as `nvidia.com/gpu=0` that are answered from the host's GPUs, with no spec file.
+    /// Names such as `nvidia.com/gpu=0` that are resolved from the host's GPUs, with no spec file.
     pub for_inventory: Vec<Asked<Gpus>>,
     /// The vendor of the GPUs in `for_inventory`.
     pub vendor: Option<Vendor>,
 }
 
-/// A GPU's name is answered from the inventory unless someone else's spec file defines it. A spec
-/// that `gpushimctl generate` wrote is passed over, because it is only an older copy of the inventory.
+/// A GPU's name is resolved from the inventory unless another tool's spec file defines it. A spec
+/// that `gpushimctl generate` wrote is ignored, because it is only an older copy of the inventory.
 ///
 /// `requested` is the vendor that the rest of the request names.
 pub fn sort_names(

@@ -1,4 +1,5 @@
-//! What a container asks for, read from its annotations, the caller's variables and the vendors'.
+//! What a container asks for, read from its annotations, the caller's `GPUSHIM_` variables, and
+//! vendor variables such as `NVIDIA_VISIBLE_DEVICES`.
 
 mod annotations;
 mod asked;

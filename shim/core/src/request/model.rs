@@ -70,7 +70,7 @@ impl Request {
         *self != Self::default() || (has_defaults && start.container.given_gpu_vendor().is_some())
     }
 
-    /// Whether `gpushim/gpus` or the allocation asks for GPUs. Neither says of which vendor.
+    /// Whether `gpushim/gpus` or the allocation asks for GPUs. Neither of them names a vendor.
     pub(crate) fn asks_for_gpus_of_any_vendor(&self) -> bool {
         self.allocated_gpus || self.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None)
     }

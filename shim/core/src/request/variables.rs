@@ -10,8 +10,8 @@ use super::asked::{Asked, origin};
 use crate::container::Container;
 use crate::vendor::{MELLANOX_VARIABLE, Vendor};
 
-/// A device plugin can list devices as mounts in this directory, which a pod cannot forge as it can a
-/// variable. The variable's value is then this path.
+/// A device plugin can list devices as mounts in this directory, because a pod can forge a variable
+/// but not such a mount. The variable's value is then this path.
 const MOUNT_LIST_DIR: &str = "/var/run/nvidia-container-devices";
 
 /// Device nodes that one of NVIDIA's other variables, such as `NVIDIA_GDS`, adds to a GPU request.

@@ -50,8 +50,9 @@ impl Job {
         self.gpu_count.is_some_and(|count| count > 0)
     }
 
-    /// The scheduler's configuration, if the job's variables leave open whether it was given no GPU or
-    /// runs on a cluster that does not schedule them.
+    /// The scheduler's configuration file, if it must be read. A job with no GPU variables either
+    /// was given no GPU or runs on a cluster that does not schedule GPUs, and only that file says
+    /// which.
     pub fn config_to_consult(&self) -> Option<&'static ConfigFile> {
         if self.visibility.is_empty() && !self.has_gpus_on_host() {
             self.scheduler.config.as_ref()

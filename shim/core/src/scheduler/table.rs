@@ -22,7 +22,7 @@ pub struct Scheduler {
 /// Where a scheduler's configuration is, and how to read it.
 #[derive(Debug)]
 pub struct ConfigFile {
-    /// A variable that names the file, and comes before `paths`.
+    /// An environment variable that names the file. It is tried before `paths`.
     pub variable: &'static str,
     pub paths: &'static [&'static str],
     pub parse: fn(&str) -> GpuSettings,

@@ -1,7 +1,7 @@
 //! The backup that is kept beside an edited `config.json`.
 //!
 //! A bundle that is started again is edited from its original. A second edit on top of the first
-//! would take the first one's peers for GPUs that the engine had given.
+//! would mistake the peers that the first had added for GPUs that the engine had given.
 
 use anyhow::{Result, ensure};
 use gpushim_cdi::bundle::{View, revert};

@@ -1,6 +1,6 @@
 //! The argument of an OCI hook that calls gpushim back.
 //!
-//! All of a hook's inputs are in its argument, or in the bundle that the argument names. A hook
+//! A hook's inputs are its argument, the bundle, and the OCI state on its standard input. A hook
 //! therefore reads no configuration and depends on no environment.
 
 use std::path::{Path, PathBuf};
@@ -23,7 +23,8 @@ pub const DRIVER_FIELD: &str = "io.gpushim.driver";
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Hook {
-    /// Puts the driver into the container. With no `root`, the hook reads it from the bundle.
+    /// Puts the driver into the container. If `root` is `None`, the hook reads the root's path from
+    /// the bundle that the OCI state names.
     Driver { root: Option<PathBuf>, mount: DriverMount },
     /// The same, with the `DriverMount` in `DRIVER_FIELD` of the file `config`. runc encodes and
     /// decodes a hook's arguments many times, and a list of the driver's files there costs 1 ms.
@@ -33,8 +34,9 @@ pub enum Hook {
         #[serde(rename = "records")]
         state: StateLocation,
         interfaces: Vec<Attachment>,
-        /// The ID of the container that made the namespace, and whose end releases the links. It is
-        /// empty for this container, and `None` where that is not known.
+        /// The ID of the container that made the namespace. The links are released when that
+        /// container stops. An empty string means this container, and `None` means that the owner
+        /// is unknown.
         owner: Option<String>,
     },
     /// Removes the container's state after it stops, and releases its links if it had any.

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::driver::DriverFiles;
 
-/// Raise this with any change to these types. A cache of another format is discovered again.
+/// Raise this with any change to these types. A cache in another format is ignored, and discovery
+/// runs again.
 pub const FORMAT: u32 = 4;
 
 /// The `gpushimctl` command that prints a `Discovery` for the driver root given after it.
@@ -22,7 +23,7 @@ pub struct CachedDiscovery {
     pub discovered_at: SystemTime,
     /// Set for a discovery that may be incomplete, and so is repeated soon.
     pub expires: Option<SystemTime>,
-    /// Every GPU that the kernel lists, in PCI order.
+    /// The GPUs that the kernel lists and the module's options do not exclude, in PCI order.
     pub cards: Vec<PciAddress>,
     pub discovery: Discovery,
 }
@@ -39,8 +40,8 @@ pub struct Fingerprint {
     pub bindings: Vec<u64>,
     /// When a DRM device node was last added or removed.
     pub drm_changed: Option<SystemTime>,
-    /// The directory and modification time of each MIG compute instance. An inode would not do here,
-    /// because procfs reuses one at once.
+    /// The directory and modification time of each MIG compute instance. An inode number would not
+    /// show that an instance was recreated, because procfs reuses the number at once.
     pub mig_instances: Vec<(PathBuf, SystemTime)>,
 }
 

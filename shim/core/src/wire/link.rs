@@ -1,4 +1,5 @@
-//! A child link of a host interface: as a hook is asked to make it, and as the ledger lists it.
+//! The formats that describe a macvlan or ipvlan link: `Attachment` tells a hook to make one, and
+//! `LedgerEntry` is stored on disk for each one that was made.
 
 use std::path::PathBuf;
 
@@ -49,7 +50,8 @@ pub struct LedgerEntry {
 #[derive(Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Stage {
-    /// The link is being made. If another process finds this under the lock, the writer has died.
+    /// The link is being made. If another process takes the ledger's lock and finds this stage, the
+    /// process that was making the link has died.
     Attaching,
     Attached,
     /// The link is gone, but its lease could not be freed. The namespace's ID may have been reused.

@@ -5,7 +5,9 @@
 //! the inventory, which is a cache. `fixtures/` has an example of each released format.
 
 pub mod backup;
+pub mod decision;
 pub mod driver;
+pub mod hash;
 pub mod hook;
 pub mod inventory;
 pub mod link;

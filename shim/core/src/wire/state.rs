@@ -3,13 +3,13 @@
 //! Engines build the process for an `exec` from their copy of the configuration, which has none of
 //! gpushim's additions.
 
-use std::hash::Hasher;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use fnv::FnvHasher;
 use serde::{Deserialize, Serialize};
 
+use super::decision::Decision;
+use super::hash::stable_hash;
 use crate::vendor::Vendor;
 
 pub const FORMAT: u32 = 1;
@@ -54,15 +54,6 @@ pub struct Variable {
     pub after: String,
 }
 
-/// One choice in a plan, with its reason.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Decision {
-    pub subject: String,
-    pub reason: String,
-    /// The container gets less than its user may expect.
-    pub warning: bool,
-}
-
 /// The own GPUs of a container that can open other GPUs too.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Visibility {
@@ -98,11 +89,4 @@ impl StateLocation {
     pub fn key(&self, id: &str) -> String {
         format!("{}-{}", self.scope, stable_hash(id.as_bytes()))
     }
-}
-
-/// A short file name for `key`, which is the same in every release.
-pub fn stable_hash(key: &[u8]) -> String {
-    let mut hasher = FnvHasher::default();
-    hasher.write(key);
-    format!("{:016x}", hasher.finish())
 }

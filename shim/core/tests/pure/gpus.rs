@@ -50,8 +50,8 @@ fn while_a_gpu_has_failed_the_others_can_only_be_named_by_uuid_or_address() {
         scenario.inventory.driver.as_mut().unwrap().failure = Some("GPU 1 has failed".into());
         scenario
     };
-    failed("gpus=2").assert_refused("name the others by UUID");
-    failed("gpus=all").assert_refused("name the others by UUID");
+    failed("gpus=2").assert_refused("name the other GPUs by UUID");
+    failed("gpus=all").assert_refused("name the other GPUs by UUID");
     let plan = failed("gpus=GPU-a2 peers=nvlink").plan().unwrap();
     assert_eq!(env_of(&plan, "CUDA_VISIBLE_DEVICES"), Some("GPU-a2"));
 }

@@ -46,7 +46,7 @@ fn a_device_that_is_down_or_not_on_offer_is_never_given() {
     assert_eq!(host("gpus=0 rdma=nearest").plan().unwrap().rdma, ["mlx5_1"]);
     assert!(warnings(&host("rdma=all").plan().unwrap()).contains("mlx5_0 is left out"));
     host("rdma=mlx5_0").assert_refused("has no active port");
-    host("rdma=mlx5_2").assert_refused("is not on offer");
+    host("rdma=mlx5_2").assert_refused("is not allowed");
 }
 
 #[test]
@@ -55,8 +55,8 @@ fn a_roce_device_comes_with_its_interface_or_not_at_all() {
     let plan = roce_host().ask("gpus=0 rdma=nearest").configure(offer).plan().unwrap();
     assert_eq!(plan.interfaces[0].ipam["ranges"][0][0]["rangeStart"], "10.200.10.1");
 
-    roce_host().ask("gpus=0 rdma=nearest").assert_refused("net0 is not on offer");
-    roce_host().ask("gpus=0 rdma=auto net=nearest").assert_refused("net0 is not on offer");
+    roce_host().ask("gpus=0 rdma=nearest").assert_refused("net0 is not listed");
+    roce_host().ask("gpus=0 rdma=auto net=nearest").assert_refused("net0 is not listed");
     let plan = roce_host().ask("gpus=0 rdma=auto").plan().unwrap();
     assert!(plan.rdma.is_empty() && plan.memlock.is_none() && plan.gpus.len() == 1);
 }

@@ -6,7 +6,7 @@ use gpushim_host::system::files::attribute;
 
 use super::finding::Finding;
 use crate::caller::is_root;
-use crate::install::{Engine, Receipt, detect, receipts};
+use crate::install::{Engine, Receipt, detect, receipt_store};
 use crate::shell;
 
 pub fn check() -> Vec<Finding> {
@@ -33,12 +33,12 @@ pub fn check() -> Vec<Finding> {
 }
 
 fn read_receipts() -> Result<Vec<Receipt>> {
-    receipts::all()?.into_iter().collect()
+    receipt_store::all()?.into_iter().collect()
 }
 
 fn check_install(receipt: &Receipt) -> Finding {
     let Receipt { engine, config, options, .. } = receipt;
-    let Some(problem) = receipts::problem(receipt) else {
+    let Some(problem) = receipt_store::problem(receipt) else {
         return Finding::ok("engines", format!("{engine} is set up in {}", config.display()));
     };
     let sudo = if is_root() { "sudo " } else { "" };

@@ -10,7 +10,7 @@ use anyhow::Result;
 use gpushim_cdi::DeviceNode;
 use gpushim_host::log::PassOver;
 use gpushim_host::system::device_node::can_read;
-use gpushim_host::system::subprocess;
+use gpushim_host::system::{programs, subprocess};
 use nix::sys::stat::{fstat, makedev};
 
 use super::cgroup::device_cgroup;
@@ -34,7 +34,7 @@ pub fn openable<'a>(
     // Any other process, such as a Slurm task, may see every device node and be allowed only one.
     // Only a member of its cgroup can find out which, so a child process joins the cgroup.
     let Some(cgroup) = device_cgroup(&cgroups_of(process.pid)) else { return Ok(present) };
-    let mut command = Command::new(subprocess::current_program()?);
+    let mut command = Command::new(programs::current_program()?);
     command.arg(PROBE_COMMAND).arg(cgroup).args(present.iter().map(|node| node.on_host()));
     let output = subprocess::run(&mut command, &[], PROBE_TIMEOUT)?;
     let stderr = String::from_utf8_lossy(&output.stderr);

@@ -27,7 +27,7 @@ pub fn conditions(containers: &[Summary], gpus: &[Gpu]) -> Vec<Condition> {
         Condition::new(
             "peer nodes",
             containers.iter().all(|container| opens_every_gpu(container, containers)),
-            "--annotation gpushim/peers=nvlink (or all), beside gpushim/gpus",
+            "--annotation gpushim/peers=nvlink (or all), as well as gpushim/gpus",
         ),
         Condition::new(
             "host name",

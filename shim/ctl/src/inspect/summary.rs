@@ -9,7 +9,7 @@ use gpushim_core::facts::gpu::Gpu;
 use gpushim_core::facts::numbering::{Numbering, in_library_order};
 use gpushim_core::facts::rdma::Fabric;
 use gpushim_core::vendor::{Vendor, hides_every_gpu};
-use gpushim_core::wire::state::Decision;
+use gpushim_core::wire::decision::Decision;
 use serde::Serialize;
 
 use super::access;

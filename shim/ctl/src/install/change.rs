@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::file::Content;
+use super::content::Content;
 use super::key::Setting;
 use super::registration::Registration;
 

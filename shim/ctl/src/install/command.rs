@@ -4,7 +4,7 @@ use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use gpushim_host::log::PassOver;
-use gpushim_host::system::subprocess::sibling_program;
+use gpushim_host::system::programs::sibling_program;
 
 use super::args::{Args, Common};
 use super::engine::Engine;
@@ -12,7 +12,7 @@ use super::plan::{Options, Plan};
 use super::receipt::Receipt;
 use super::report::{self, Outcome};
 use super::staging::Staging;
-use super::{detect, gather, receipts};
+use super::{detect, gather, receipt_store};
 use crate::output;
 
 /// An install into one engine that is ready to be written.
@@ -63,7 +63,7 @@ fn stage(engine: Engine, program: &str, args: &Args) -> Result<Staged> {
     // An earlier install is undone first, so that the planner sees the files without it.
     let mut staging = Staging::default();
     let mut made_dirs = Vec::new();
-    let earlier = receipts::find(engine, &config)?;
+    let earlier = receipt_store::find(engine, &config)?;
     if let Some(earlier) = &earlier {
         staging.undo(&earlier.edits)?;
         made_dirs.clone_from(&earlier.made_dirs);
@@ -100,14 +100,14 @@ fn stage(engine: Engine, program: &str, args: &Args) -> Result<Staged> {
 }
 
 fn write(staged: &Staged) -> Result<()> {
-    receipts::save(&staged.receipt)?;
+    receipt_store::save(&staged.receipt)?;
     let written = staged.staging.write();
     // After a failure the files may still contain the earlier install, and only the earlier
     // receipt can undo that.
     if written.is_err()
         && let Some(earlier) = &staged.earlier
     {
-        receipts::save(earlier).pass_over("cannot restore the earlier receipt");
+        receipt_store::save(earlier).pass_over("cannot restore the earlier receipt");
     }
     written
 }
@@ -121,7 +121,7 @@ pub fn uninstall(args: &Common) -> Result<()> {
     // Carry on after an error, or the remaining engines would point at a program that is gone.
     let mut outcomes = Vec::new();
     let mut first_error = None;
-    for receipt in receipts::all()? {
+    for receipt in receipt_store::all()? {
         let result = match receipt {
             Ok(receipt) if is_selected(&receipt) => undo(&receipt, args.dry_run, &mut outcomes),
             Ok(_) => continue,
@@ -146,7 +146,7 @@ fn undo(receipt: &Receipt, dry_run: bool, outcomes: &mut Vec<Outcome>) -> Result
     outcomes.push(Outcome::new(receipt.engine, &staging, Vec::new())?);
     if !dry_run {
         staging.write()?;
-        receipts::remove(receipt)?;
+        receipt_store::remove(receipt)?;
     }
     Ok(())
 }

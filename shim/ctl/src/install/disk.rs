@@ -10,7 +10,7 @@ use gpushim_host::log::PassOver;
 use gpushim_host::system::files;
 use gpushim_host::system::replace::{Access, replace, temporary_files};
 
-use super::file::Content;
+use super::content::Content;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::block;
 use super::change::Change;
-use super::file::{Content, text_of, with_text};
+use super::content::{Content, text_of, with_text};
 use super::registration::Registration;
 
 /// Receipts store this type. `None` stands for a file that does not exist.
@@ -65,7 +65,8 @@ impl Edit {
         })
     }
 
-    /// If the file's `current` contents break the install, says how. The phrase follows the path.
+    /// If the file's `current` contents break the install, says how. The result is worded to follow
+    /// the file's path in a message.
     pub fn problem(&self, current: Option<&Content>) -> Option<&'static str> {
         let (text, installed_text) = (text_of(current), text_of(self.after.as_ref()));
         if let Some(registration) = &self.registration {

@@ -10,8 +10,8 @@ use gpushim_host::log::PassOver;
 use gpushim_host::system::files::names_in;
 use nix::unistd::{AccessFlags, access};
 
+use super::content::text_of;
 use super::engine::Engine;
-use super::file::text_of;
 use super::plan::{Options, Plan, TomlFile, containerd, crio, docker, enroot, k3s, podman, slurm};
 use super::staging::Staging;
 use super::{detect, disk};

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::change::Change;
+use super::content::{Content, text_of};
 use super::disk;
 use super::edit::Edit;
-use super::file::{Content, text_of};
 
 /// What each path will contain. `None` means that the path will be removed.
 #[derive(Default)]

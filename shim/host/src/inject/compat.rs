@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use elf::endian::AnyEndian;
 use elf::note::Note;
 use elf::{ElfStream, ParseError};
+use gpushim_core::vendor::cuda_compat;
 use gpushim_core::wire::driver::DriverMount;
 use serde::Deserialize;
 
@@ -37,12 +38,12 @@ impl Compat {
     }
 }
 
-/// The image's libraries, if they should win over the host's.
+/// The image's compat libraries, if they should be used instead of the host's.
 pub(super) fn find(image: &Root, driver: &DriverMount) -> Option<Compat> {
     driver.compat_dirs.iter().find_map(|dir| {
         let names = library_names(image, dir)?;
         let versions = names.iter().filter_map(|name| name.strip_prefix("libcuda.so."));
-        let version = versions.max_by_key(|version| numbers(version))?.to_owned();
+        let version = versions.max_by_key(|version| cuda_compat::numbers(version))?.to_owned();
         let library = image.image_file(&dir.join(format!("libcuda.so.{version}")))?;
         let file = File::open(path_of(&library)).pass_over("the image's libcuda")?;
         if !file.metadata().is_ok_and(|metadata| metadata.len() <= MAX_LIBRARY_BYTES) {
@@ -50,7 +51,7 @@ pub(super) fn find(image: &Root, driver: &DriverMount) -> Option<Compat> {
         }
         // This fails for the empty mount point that another toolkit leaves under the same name.
         let supported = supported_drivers(file).pass_over("the image's libcuda")?;
-        let fits = should_win(&version, supported.as_deref(), &driver.version);
+        let fits = cuda_compat::is_preferred(&version, supported.as_deref(), &driver.version);
         fits.then(|| Compat { dir: dir.clone(), version, names })
     })
 }
@@ -65,19 +66,8 @@ fn library_names(image: &Root, dir: &Path) -> Option<Vec<String>> {
     Some(names)
 }
 
-/// `supported` lists the major versions of the kernel drivers that the library says it works with.
-pub fn should_win(version: &str, supported: Option<&[u32]>, host_version: &str) -> bool {
-    let (image, host) = (numbers(version), numbers(host_version));
-    let (Some(image_major), Some(host_major)) = (image.first(), host.first()) else { return false };
-    supported.map_or(image_major > host_major, |majors| majors.contains(host_major) && image > host)
-}
-
-fn numbers(version: &str) -> Vec<u32> {
-    version.split('.').map(str::parse).collect::<Result<_, _>>().unwrap_or_default()
-}
-
 /// Reads the supported drivers from the ELF note in a forward-compatible `libcuda`. Returns `None` if
-/// there is no such note, and fails if the file is no ELF file.
+/// there is no such note, and fails if the file is not an ELF file.
 pub fn supported_drivers(library: impl Read + Seek) -> Result<Option<Vec<u32>>, ParseError> {
     ElfStream::open_stream(LimitedReader(library.take(MAX_READ_BYTES))).map(read_note)
 }

@@ -7,7 +7,7 @@ use gpushim_core::apply::enroot::Fstab;
 use gpushim_core::wire::driver::DriverMount;
 use nix::errno::Errno;
 
-use super::directory::{self, Mounts};
+use super::fill::{Mounts, fill};
 use crate::system::rootfs::Root;
 
 const READ_ONLY_BIND: &str = "bind,ro,nosuid,nodev,private";
@@ -21,7 +21,7 @@ pub fn install(root: &Path, staging: &Path, driver: DriverMount, fstab: &mut Fst
         "{} must not be a link in the image",
         dir.display()
     );
-    let Mounts { binds, overmounts } = directory::fill(&image, staging, driver, |_, _| Ok(()))?;
+    let Mounts { binds, overmounts } = fill(&image, staging, driver, |_, _| Ok(()))?;
     fstab.add(staging, &dir, "none", &format!("x-create=dir,{READ_ONLY_BIND}"));
     for (source, target) in &binds {
         fstab.add(source, &dir.join(target), "none", READ_ONLY_BIND);

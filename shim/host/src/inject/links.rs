@@ -1,7 +1,7 @@
 //! Symbolic links in the image, at the paths where programs look for the driver.
 //!
 //! No link has a version in it. A restart therefore adds no new links, and an image that is committed
-//! with them works with any driver. A link that the image does not allow is left out.
+//! with them works with any driver. A link that cannot be created in the image is skipped.
 
 use std::env::consts::ARCH;
 use std::os::fd::OwnedFd;
@@ -22,8 +22,8 @@ const FIRMWARE: &str = "/lib/firmware/nvidia";
 /// Returns an overmount for each file of the image that is in a link's way. Such a file belongs to
 /// another driver, or is an empty mount point that another toolkit left.
 pub fn add(image: &Root, driver: &DriverMount) -> Vec<Overmount> {
-    // This comes first, because it chooses a directory by which ones exist, and the links to the X
-    // modules may create the library directory of the host's distribution.
+    // This must come first. It picks a library directory from those that the image has, and linking
+    // the X modules below may add one that only the host's distribution uses.
     link_libraries(image, driver);
 
     let mut wanted: Vec<(PathBuf, PathBuf)> = Vec::new();

@@ -62,8 +62,8 @@ fn is_in_driver_dir(path: &[u8]) -> bool {
         .any(|dir| path.strip_prefix(dir.as_bytes()).is_some_and(|rest| rest.starts_with(b"/")))
 }
 
-/// Makes `lib` the first directory that `ldconfig` searches. Returns true if the image had no
-/// `DRIVER_CONFIG` before.
+/// Makes `lib` the first directory that `ldconfig` searches. Returns true if this has added
+/// `DRIVER_CONFIG` to the image.
 fn configure(image: &Root, lib: &Path) -> Result<bool> {
     let main = image.read_image_file(MAIN_CONFIG.as_ref(), MAX_CONFIG_BYTES)?;
     if main.is_none() && image.image_file("/sbin/ldconfig".as_ref()).is_none() {

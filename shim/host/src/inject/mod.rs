@@ -1,11 +1,12 @@
 //! Putting the driver into a container.
 //!
-//! The driver gets a directory of its own, in which each of its files is bind-mounted from the host.
+//! The driver gets a separate directory, in which each of its files is bind-mounted from the host.
 //! Links and loader settings in the image then lead programs to that directory.
 
 pub mod compat;
-mod directory;
 pub mod enroot;
+mod fill;
+mod hide_gpus;
 mod layout;
 mod links;
 mod loader;

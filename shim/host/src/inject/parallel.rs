@@ -1,5 +1,5 @@
-//! Running jobs on two threads. They share one queue, because the image's filesystem decides which job
-//! is the slow one.
+//! Running jobs on two threads. They share one queue, because which job is slowest depends on the
+//! image's filesystem.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{panic, thread};

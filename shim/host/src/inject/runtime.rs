@@ -12,7 +12,7 @@ use nix::libc;
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
-use super::directory;
+use super::fill::fill;
 use super::overmount::Overmount;
 use crate::system::rootfs::{Root, path_of};
 
@@ -25,7 +25,7 @@ pub fn install(root: &Path, driver: DriverMount) -> Result<()> {
         .with_context(|| format!("cannot open {dir}, which must not be a link in the image"))?;
     ensure!(fstatfs(&tmpfs)?.filesystem_type() == TMPFS_MAGIC, "{dir} is not gpushim's tmpfs");
 
-    let mounts = directory::fill(&image, &path_of(&tmpfs), driver, |source, target| {
+    let mounts = fill(&image, &path_of(&tmpfs), driver, |source, target| {
         bind(source, target).with_context(|| {
             format!("cannot mount {}; run `gpushimctl discover`", source.display())
         })

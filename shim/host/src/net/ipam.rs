@@ -17,6 +17,8 @@ use crate::system::subprocess;
 /// This is long because a cluster-wide plugin serves all the pods of a job one after another.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
+const MAX_CONFIG_BYTES: usize = 64 << 10;
+
 /// The plugin's result.
 #[derive(Deserialize)]
 pub struct Leased {
@@ -47,7 +49,8 @@ struct PluginError {
 /// Describes a lease without taking it. `data_dir` is where `host-local` is to keep its files.
 pub fn new_lease(attachment: &Attachment, container_id: String, data_dir: &Path) -> Lease {
     let mut ipam = attachment.ipam.clone();
-    // The default directory survives a crash of the host, after which nothing would free its leases.
+    // host-local's default directory survives a reboot, so the leases that a crash left there would
+    // never be freed.
     if ipam["type"] == Addresses::HOST_LOCAL && ipam["dataDir"].is_null() {
         ipam["dataDir"] = data_dir.to_string_lossy().into();
     }
@@ -92,7 +95,9 @@ fn call(lease: &Lease, verb: &str, namespace: &Path, timeout: Duration) -> Resul
         .env("CNI_IFNAME", &lease.interface)
         .env("CNI_NETNS", namespace)
         .env("CNI_PATH", lease.plugin.parent().unwrap_or(Path::new("/")));
-    let output = subprocess::run(&mut command, &serde_json::to_vec(&lease.network)?, timeout)?;
+    let input = serde_json::to_vec(&lease.network)?;
+    ensure!(input.len() <= MAX_CONFIG_BYTES, "the ipam table is over the limit of 64 KiB");
+    let output = subprocess::run(&mut command, &input, timeout)?;
     if output.status.success() {
         return Ok(output.stdout);
     }

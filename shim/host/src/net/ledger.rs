@@ -1,7 +1,8 @@
 //! The ledger of the links that gpushim has attached on this host, and of their leases.
 //!
 //! A link belongs to its network namespace, and not to a container. Its entry is written before the link
-//! is made, and removed after its lease is freed. Whatever a killed hook leaves can so be reclaimed.
+//! is made, and removed after its lease is freed. A later call can therefore reclaim whatever a
+//! killed hook has left.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -24,7 +25,7 @@ use crate::system::replace::{Access, replace};
 /// The timeout for an attempt to free a lease that will be repeated later if it fails.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// It holds the host's network lock for as long as it lives.
+/// The open ledger. It holds the ledger's lock until it is dropped.
 pub struct Ledger {
     dir: PathBuf,
     host: Netlink,

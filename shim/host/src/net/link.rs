@@ -30,7 +30,8 @@ pub fn configure(
         IpNet::V4(address) => Some(address.addr()),
         IpNet::V6(_) => None,
     });
-    // An ipvlan link shares its parent's MAC address, and a DHCP lease is tied to the one it asked with.
+    // An ipvlan link shares its parent's MAC address, and a DHCP lease is tied to the MAC address
+    // that requested it.
     let may_set_mac = attachment.mode == LinkMode::Macvlan && attachment.ipam["type"] != "dhcp";
     let mac = if may_set_mac { ipv4.map(mac_of) } else { None };
     let has_ipv6 = leased.ips.iter().any(|ip| ip.address.addr().is_ipv6());
@@ -71,7 +72,7 @@ fn announce_addresses(index: u32, has_ipv6: bool) -> Result<()> {
 ///
 /// The neighbours' ARP entries then stay valid when a lease passes to the next container. The kernel also
 /// refuses to bring up two child links with one MAC address, so an IP address is never live twice, even
-/// while a dead namespace is still being torn dlocal.
+/// while a dead namespace is still being torn down.
 fn mac_of(address: Ipv4Addr) -> [u8; 6] {
     let [a, b, c, d] = address.octets();
     [0x02, 0x67, a, b, c, d]
@@ -118,7 +119,8 @@ fn route(
     routes.sort_by_key(|(_, gateway)| gateway.is_some());
     for (destination, gateway) in routes {
         netlink.add_route(table, index, destination, gateway)?;
-        // Without this, an unbound socket would reach that network through the slow interface.
+        // Without this, an unbound socket would reach that network through the container's default
+        // interface.
         if destination.prefix_len() > 0 {
             netlink.add_route(MAIN_TABLE, index, destination, gateway)?;
         }

@@ -15,7 +15,7 @@ use gpushim_core::wire::inventory::GpuInfo;
 
 use super::drm;
 use super::pending::Pending;
-use super::vendor::VendorProbe;
+use super::vendor_probe::VendorProbe;
 use crate::system::device_node;
 use crate::system::files::{attribute, names_in};
 

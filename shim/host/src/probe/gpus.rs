@@ -8,7 +8,7 @@ use gpushim_core::vendor::Vendor;
 use super::amd::Amd;
 use super::nvidia::Nvidia;
 use super::pending::Pending;
-use super::vendor::VendorProbe;
+use super::vendor_probe::VendorProbe;
 
 pub fn probe_of(vendor: Vendor) -> &'static dyn VendorProbe {
     match vendor {

@@ -1,5 +1,5 @@
-//! Reading the host. A probe loads no module and creates no device node: it lists what is missing in
-//! `Pending`, for `prepare` to do. The only files that probes write are their caches.
+//! Reading the host. A probe loads no module and creates no device node: it adds those steps to
+//! `Pending`, for `prepare` to carry out. The only files that probes write are their caches and locks.
 
 mod amd;
 mod drm;
@@ -15,7 +15,7 @@ mod spec_cache;
 pub mod spec_files;
 pub mod specs;
 mod topology;
-pub mod vendor;
+pub mod vendor_probe;
 
 use anyhow::{Context, Result};
 use gpushim_core::facts::{Facts, GpuFacts};

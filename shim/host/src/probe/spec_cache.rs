@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use gpushim_cdi::Spec;
-use gpushim_core::wire::state::stable_hash;
+use gpushim_core::wire::hash::stable_hash;
 
 use crate::log::PassOver;
 use crate::state;
@@ -37,7 +37,8 @@ pub fn parse(file: &Path, source: &[u8]) -> Result<Spec> {
     Ok(spec)
 }
 
-/// Files share 16 entries, so that the cache stays small when a DRA driver writes a file for each claim.
+/// The cache has 16 slots, and a hash of the spec's path picks one, so that the cache stays small
+/// when a DRA driver writes a file for each claim.
 fn entry_path(file: &Path) -> Result<PathBuf> {
     let hash = stable_hash(file.as_os_str().as_encoded_bytes());
     Ok(state::dir()?.join("specs").join(&hash[hash.len() - 1..]))

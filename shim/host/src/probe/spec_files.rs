@@ -54,7 +54,8 @@ fn load_matching(dirs: &[PathBuf], is_wanted: impl Fn(&[u8]) -> bool, parse: Par
     registry
 }
 
-/// The sorted paths of the files that look like specs, including those with a near miss for an extension.
+/// The sorted paths of the files that look like specs, including those whose extension is nearly
+/// right, such as `.yml` or `.JSON`.
 fn candidates_in(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let looks_like_spec = |path: &PathBuf| {
         let extension = path.extension().unwrap_or_default();
@@ -63,7 +64,7 @@ fn candidates_in(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let entries = fs::read_dir(dir)?.flatten();
     let files = entries.filter(|entry| !entry.file_type().is_ok_and(|kind| kind.is_dir()));
     let mut paths: Vec<_> = files.map(|entry| entry.path()).filter(looks_like_spec).collect();
-    paths.sort();
+    paths.sort_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
     Ok(paths)
 }
 

@@ -38,7 +38,8 @@ pub(super) fn read(request: &Request, config: &Config, pending: &Pending) -> Res
     })
 }
 
-/// The control nodes of the vendors behind `names`, including those that a start has yet to create.
+/// The control device nodes of the GPU vendors in `names`, including those that `prepare` has yet
+/// to create.
 pub fn expected_nodes(
     names: &[QualifiedName],
     config: &Config,
@@ -47,7 +48,9 @@ pub fn expected_nodes(
     let is_named =
         |vendor: &Vendor| names.iter().any(|name| Vendor::of_domain(name) == Some(*vendor));
     let nodes = Vendor::all().filter(is_named).filter_map(|vendor| {
-        gpus::probe_of(vendor).lazy_control_nodes(config, pending).pass_over("the control nodes")
+        gpus::probe_of(vendor)
+            .lazy_control_nodes(config, pending)
+            .pass_over("the control device nodes")
     });
     nodes.flatten().collect()
 }

@@ -1,9 +1,9 @@
-//! Reading files and directories, and creating directories.
+//! Plain file operations: reading a file or a directory, creating a directory, and removing a file.
 
 use std::fs::{self, DirBuilder, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
@@ -51,17 +51,6 @@ pub fn modified(path: impl AsRef<Path>) -> Option<SystemTime> {
 pub fn is_same_file(a: impl AsRef<Path>, b: impl AsRef<Path>) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     identity(a.as_ref()).is_some_and(|a| Some(a) == identity(b.as_ref()))
-}
-
-/// Each executable file called `name` in `dirs`. A relative directory is skipped, because engines start
-/// gpushim inside a bundle.
-pub fn programs_in(
-    dirs: impl IntoIterator<Item = PathBuf>,
-    name: impl AsRef<Path>,
-) -> impl Iterator<Item = PathBuf> {
-    let paths = dirs.into_iter().filter(|dir| dir.is_absolute()).map(move |dir| dir.join(&name));
-    paths
-        .filter(|path| path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0))
 }
 
 /// Creates `path` with exactly `mode`, whatever the umask. Missing parents become readable to all.

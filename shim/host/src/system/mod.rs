@@ -5,6 +5,7 @@ pub mod files;
 pub mod lock;
 pub mod netns;
 pub mod privileges;
+pub mod programs;
 pub mod replace;
 pub mod rootfs;
 pub mod subprocess;

@@ -13,7 +13,8 @@ use super::files;
 use crate::log::PassOver;
 
 /// Its methods return `O_PATH` handles, which neither read nor open the file. Those named `image_*`
-/// refuse to cross a mount point, because a symbolic link can lead into a volume from the host.
+/// refuse to cross a mount point, because a symbolic link can lead into a volume that is mounted
+/// from the host.
 pub struct Root(OwnedFd);
 
 impl Root {

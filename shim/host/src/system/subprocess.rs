@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::time::Duration;
 
@@ -11,18 +10,6 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use process_control::{ChildExt, Control};
 
 use crate::log::PassOver;
-
-/// Where the running program is installed, even if an upgrade has just replaced the file.
-pub fn current_program() -> io::Result<PathBuf> {
-    let path = std::env::current_exe()?;
-    let replaced = path.to_str().and_then(|path| path.strip_suffix(" (deleted)"));
-    Ok(replaced.map(PathBuf::from).unwrap_or(path))
-}
-
-/// `gpushim` and `gpushimctl` are always installed in one directory, and find each other there.
-pub fn sibling_program(name: &str) -> io::Result<PathBuf> {
-    Ok(current_program()?.with_file_name(name))
-}
 
 /// Runs `command` with `input` on its standard input, and kills it after `timeout`.
 ///

@@ -6,8 +6,8 @@ use anyhow::{Result, bail, ensure};
 use gpushim_config::Glob;
 use serde_json::{Value, json};
 
+use super::common::{Options, Plan, TomlFile};
 use super::cri;
-use super::types::{Options, Plan, TomlFile};
 use crate::install::format::Format;
 use crate::install::key::Key;
 use crate::install::registration::Registration;
@@ -115,7 +115,7 @@ fn ensure_nothing_is_overridden(
     }
     if let Some(import) = imports.iter().find(|import| has_section(&import.document)) {
         bail!(
-            "{} is imported, and would replace the CRI settings; give it as --config",
+            "{} is imported, and would override gpushim's CRI settings; pass that file to --config",
             import.path.display()
         );
     }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::types::Options;
+use super::common::Options;
 use crate::install::key::Key;
 
 pub const RUNC_SHIM: &str = "io.containerd.runc.v2";

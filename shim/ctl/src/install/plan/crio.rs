@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::types::{Options, Plan, TomlFile};
+use super::common::{Options, Plan, TomlFile};
 use crate::install::format::Format;
 use crate::install::key::Key;
 use crate::install::registration::Registration;

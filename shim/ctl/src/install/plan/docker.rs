@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use gpushim_core::container::toolkit::HOOK_NAME;
 use serde_json::json;
 
-use super::types::{Options, Plan};
+use super::common::{Options, Plan};
 use crate::install::change::Change;
-use crate::install::file::Content;
+use crate::install::content::Content;
 use crate::install::format::Format;
 use crate::install::key::Key;
 use crate::install::registration::Registration;
@@ -29,8 +29,8 @@ pub enum Hook {
     Binary,
 }
 
-/// Where an install links the name of NVIDIA's hook to gpushim. dockerd accepts `--gpus` only if
-/// it finds a program of that name when it starts.
+/// The path of the symbolic link to gpushim that an install creates under the name of NVIDIA's
+/// hook. dockerd accepts `--gpus` only if it finds a program of that name when it starts.
 pub fn hook_path() -> PathBuf {
     Path::new("/usr/local/bin").join(HOOK_NAME)
 }
@@ -55,7 +55,7 @@ pub fn plan(options: &Options, facts: &Facts) -> Result<Plan> {
     let has_hook_elsewhere = facts.hook_on_path.as_ref().is_some_and(|path| *path != hook_path());
     if has_hook_elsewhere || facts.hook == Hook::Binary {
         notes.push(
-            "If you remove NVIDIA's toolkit, install again so that --gpus keeps working.".into(),
+            "If you remove NVIDIA's toolkit, run this again so that --gpus keeps working.".into(),
         );
     } else if facts.is_root && facts.hook == Hook::Missing {
         let link = Content::Link(options.program.into());

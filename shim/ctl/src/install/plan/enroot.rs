@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::types::{Options, Plan};
+use super::common::{Options, Plan};
 use crate::install::change::Change;
-use crate::install::file::Content;
+use crate::install::content::Content;
 use crate::shell;
 
 const HOOK: &str = include_str!("../../../../../packaging/enroot/98-gpushim.sh");
@@ -43,8 +43,8 @@ pub fn plan(options: &Options, facts: &Facts) -> Result<Plan> {
     let mut notes = vec!["Use it with: GPUSHIM_GPUS=0 enroot start IMAGE".into()];
     if facts.system_hooks_run && facts.system_dir != options.config {
         notes.push(
-            "The system's stock hooks still run first; export NVIDIA_VISIBLE_DEVICES=void to keep \
-             them idle."
+            "The system's stock hooks still run first; export NVIDIA_VISIBLE_DEVICES=void to stop \
+             them from adding GPUs."
                 .into(),
         );
     }

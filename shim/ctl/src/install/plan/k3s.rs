@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 
+use super::common::{Options, Plan, TomlFile};
 use super::cri;
-use super::types::{Options, Plan, TomlFile};
 use crate::install::change::Change;
 use crate::install::format::Format;
 
@@ -25,7 +25,7 @@ pub fn plan(options: &Options, facts: &Facts) -> Result<Plan> {
     ensure!(!options.default, "--default does not apply to k3s; leave it out");
     let Some(TomlFile { document: generated, .. }) = &facts.generated else {
         bail!(
-            "runc's options are copied from the config.toml beside it, which k3s has not written \
+            "gpushim copies runc's options from k3s's config.toml, which k3s has not written \
              yet; start k3s once"
         );
     };

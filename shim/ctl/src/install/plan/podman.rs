@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::types::{Options, Plan};
+use super::common::{Options, Plan};
 use crate::install::format::Format;
 use crate::install::key::Key;
 use crate::install::registration::Registration;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::types::{Options, Plan};
+use super::common::{Options, Plan};
 use crate::install::block;
 use crate::install::change::Change;
 use crate::shell;

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::host::{Host, K3S_GENERATED, PROGRAM, config_of, options};
+use crate::install::content::Content;
 use crate::install::engine::Engine::{Containerd, Crio, Docker, Enroot, K3s, Podman, Slurm};
-use crate::install::file::Content;
 use crate::install::plan::containerd::MAIN_FILE;
 use crate::install::plan::{Options, docker};
 

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde_json::Value;
 
+use crate::install::content::{Content, text_of};
 use crate::install::edit::Edit;
 use crate::install::engine::Engine;
-use crate::install::file::{Content, text_of};
 use crate::install::format::Format;
 use crate::install::plan::{
     Options, Plan, TomlFile, containerd, crio, docker, enroot, k3s, podman, slurm,

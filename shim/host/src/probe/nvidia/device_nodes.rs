@@ -3,7 +3,6 @@
 
 use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use gpushim_cdi::{DeviceNode, NodeType};
@@ -15,9 +14,8 @@ use procfs_core::{CharDeviceEntry, Devices, FromRead};
 use super::procfs;
 use crate::log::PassOver;
 use crate::probe::pending::Pending;
-use crate::state;
 use crate::system::device_node;
-use crate::system::files::{modified, names_in, programs_in};
+use crate::system::files::names_in;
 
 /// The directory of NVIDIA's device nodes. A driver container keeps them below its root.
 pub fn dev_dir(config: &Config) -> PathBuf {
@@ -30,18 +28,6 @@ pub fn gpu_names(dev_dir: &Path) -> Vec<String> {
     let mut names = names_in(dev_dir);
     names.retain(|name| name.strip_prefix("nvidia").is_some_and(|n| n.parse::<u8>().is_ok()));
     names
-}
-
-/// Finds `nvidia-modprobe` or `modprobe`, in the driver's root or else the host's.
-pub fn find_loader(program: &str, config: &Config) -> Option<PathBuf> {
-    let roots = [&config.driver_root, Path::new("/")];
-    let dirs = roots.iter().flat_map(|root| ["usr/bin", "usr/sbin", "sbin"].map(|d| root.join(d)));
-    programs_in(dirs, program).next()
-}
-
-/// A file whose modification time says when this caller last tried to load `nvidia-modeset`.
-pub fn modeset_marker() -> Result<PathBuf> {
-    Ok(state::dir()?.join("modeset-tried"))
 }
 
 /// The majors of the loaded character drivers, from `/proc/devices`.
@@ -76,18 +62,17 @@ impl Majors {
     }
 }
 
-/// Looks device nodes up. For one that is missing or stale, it offers the step that creates it, and
-/// returns the device node as it will be afterwards.
+/// Looks device nodes up. For one that is missing or stale, it adds the step that creates it to
+/// `pending`, and returns the device node as it will be afterwards.
 pub struct DeviceNodes<'a> {
     pub dir: PathBuf,
-    config: &'a Config,
     pending: &'a Pending,
     majors: LazyCell<Majors>,
 }
 
 impl<'a> DeviceNodes<'a> {
-    pub fn new(config: &'a Config, pending: &'a Pending) -> Self {
-        Self { dir: dev_dir(config), config, pending, majors: LazyCell::new(Majors::read) }
+    pub fn new(config: &Config, pending: &'a Pending) -> Self {
+        Self { dir: dev_dir(config), pending, majors: LazyCell::new(Majors::read) }
     }
 
     /// The device nodes that every CUDA program needs, and two more that only some do.
@@ -101,19 +86,8 @@ impl<'a> DeviceNodes<'a> {
         Ok(nodes)
     }
 
-    /// A compute-only driver has no `nvidia-modeset`, and trying to load it at every start would be
-    /// slow. So it is tried once after each discovery.
-    pub fn offer_modeset(&self, discovered_at: SystemTime) {
-        let last_try = || modified(modeset_marker().pass_over("the state directory")?);
-        if !self.dir.join("nvidia-modeset").exists()
-            && find_loader("nvidia-modprobe", self.config).is_some()
-            && last_try().is_none_or(|tried_at| tried_at < discovered_at)
-        {
-            self.pending.offer(Preparation::LoadModeset);
-        }
-    }
-
-    /// The capability nodes of a MIG device's two instances. A whole GPU has none.
+    /// The `nvidia-caps` device nodes of a MIG device's GPU instance and compute instance. A whole
+    /// GPU has none.
     pub fn of_mig_device(&self, gpu: &GpuInfo) -> Result<Vec<DeviceNode>> {
         let Some(mig) = &gpu.mig else { return Ok(Vec::new()) };
         let instance = format!("gpu{}/mig/gi{}", gpu.minor, mig.gpu_instance);

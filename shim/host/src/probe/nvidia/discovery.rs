@@ -11,8 +11,8 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use gpushim_cdi::DeviceNode;
 use gpushim_config::{Config, PciAddress};
+use gpushim_core::wire::hash::stable_hash;
 use gpushim_core::wire::inventory::{CachedDiscovery, Discovery, Fingerprint, QUERY_COMMAND};
-use gpushim_core::wire::state::stable_hash;
 use tracing::{Level, debug};
 
 use super::device_nodes::{dev_dir, gpu_names};
@@ -22,12 +22,13 @@ use crate::state;
 use crate::system::device_node::{self, can_read};
 use crate::system::files::{self, create_dir, modified, names_in};
 use crate::system::replace::{Access, replace, sweep};
-use crate::system::{lock, subprocess};
+use crate::system::{lock, programs, subprocess};
 
 /// The cache of a complete discovery by root, which every user can read.
 const SHARED_NAME: &str = "inventory.json";
 const MAX_CACHE_BYTES: u64 = 16 << 20;
-/// How long a discovery is kept if it lacks a GPU for no known reason, which may soon pass.
+/// How long a discovery is cached if it may soon be out of date: a GPU has failed, is in MIG mode
+/// with no instances, or is missing for no known reason.
 const PARTIAL_LIFETIME: Duration = Duration::from_secs(60);
 
 /// A discovery, and the device node of each of its GPUs.
@@ -144,7 +145,7 @@ fn discover(dir: &Path, config: &Config) -> Result<CachedDiscovery> {
 }
 
 fn query(config: &Config) -> Result<Discovery> {
-    let mut command = Command::new(subprocess::sibling_program("gpushimctl")?);
+    let mut command = Command::new(programs::sibling_program("gpushimctl")?);
     command.arg(QUERY_COMMAND).arg(&config.driver_root).env_clear().current_dir("/");
     if tracing::enabled!(Level::DEBUG) {
         command.env(log::VARIABLE, "debug");

@@ -1,9 +1,11 @@
-//! NVIDIA's GPUs and driver: what discovery has learnt from NVML, joined to today's device nodes.
+//! NVIDIA's GPUs and driver: what discovery has learnt from NVML, combined with the host's current
+//! device nodes.
 
 mod companions;
 pub mod device_nodes;
 pub mod discovery;
 mod fingerprint;
+pub mod modules;
 pub mod mps;
 pub mod procfs;
 
@@ -20,7 +22,7 @@ use gpushim_core::vendor::Vendor;
 use self::device_nodes::{DeviceNodes, dev_dir, gpu_names};
 use super::drm;
 use super::pending::Pending;
-use super::vendor::VendorProbe;
+use super::vendor_probe::VendorProbe;
 use crate::log::PassOver;
 use crate::system::device_node::{self, can_open, can_read};
 
@@ -52,7 +54,9 @@ impl VendorProbe for Nvidia {
                 gpus.push(Gpu { display: drm::display_nodes(&nodes.dir, &info), info, node, caps });
             }
         }
-        nodes.offer_modeset(cached.discovered_at);
+        if modules::should_load_modeset(&nodes.dir, cached.discovered_at, config) {
+            pending.offer(Preparation::LoadModeset);
+        }
         let driver = Driver {
             version: cached.discovery.version,
             files: cached.discovery.files,

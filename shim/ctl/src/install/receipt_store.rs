@@ -1,17 +1,18 @@
-//! The caller's receipts on disk: one file for each engine and configuration path.
+//! The caller's receipts on disk, one for each engine and configuration path, and whether the files
+//! that they describe are still in place.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gpushim_core::wire::state::stable_hash;
+use gpushim_core::wire::hash::stable_hash;
 use gpushim_host::log::PassOver;
 use gpushim_host::system::files::names_in;
 
+use super::content::Content;
 use super::disk;
 use super::engine::Engine;
-use super::file::Content;
 use super::receipt::Receipt;
 use crate::caller::{is_root, xdg_dir};
 

@@ -1,4 +1,5 @@
-//! Finding the driver's other files: vendor files, X modules and firmware.
+//! Finding the driver's other files: X modules, firmware, and the "vendor files" that register the
+//! driver with OpenCL, Vulkan, EGL and X.
 
 use std::collections::BTreeMap;
 use std::env::consts::ARCH;

@@ -1,4 +1,4 @@
-//! What must be written to probe one vendor's GPUs.
+//! The trait that is implemented once for each GPU vendor, to probe its GPUs.
 
 use anyhow::Result;
 use gpushim_cdi::{ContainerEdits, DeviceNode};
@@ -31,7 +31,8 @@ pub trait VendorProbe {
         pending: &Pending,
     ) -> Result<Option<Vec<ContainerEdits>>>;
 
-    /// The control nodes as they will be after the pending steps. A spec file from the vendor's
-    /// toolkit is checked against these. Empty if the kernel keeps them up to date.
+    /// The control device nodes, such as `/dev/nvidiactl`, as they will be after the pending steps.
+    /// A spec file from the vendor's toolkit is checked against these. Empty if the kernel keeps
+    /// them up to date.
     fn lazy_control_nodes(&self, config: &Config, pending: &Pending) -> Result<Vec<DeviceNode>>;
 }

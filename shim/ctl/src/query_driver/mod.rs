@@ -1,4 +1,5 @@
-//! Discovery of the NVIDIA driver's GPUs and files. No other code loads a vendor's library.
+//! The hidden command `query-driver`, which discovery runs to find the NVIDIA driver's GPUs and
+//! files. No other code loads a vendor's library.
 
 mod data;
 mod gpus;

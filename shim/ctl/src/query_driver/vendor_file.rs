@@ -1,5 +1,6 @@
-//! Rewriting vendor files for a container. Some packages name a library by its path on the host,
-//! which a container does not have, so such a path is cut down to the library's file name.
+//! Rewriting the driver's OpenCL, Vulkan and EGL registration files for a container. Some packages
+//! name a library by its path on the host, which a container does not have, so such a path is cut
+//! down to the library's file name.
 
 use std::ffi::OsStr;
 use std::fs;

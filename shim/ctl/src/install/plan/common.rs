@@ -1,4 +1,4 @@
-//! The inputs and the result that the planners have in common.
+//! What the engines' planners share: their options, their result, and registering a runtime.
 
 use std::path::{Path, PathBuf};
 

@@ -1,0 +1,76 @@
+//! The variables that lead a container's programs and loaders to the driver.
+
+use std::path::{Path, PathBuf};
+
+use super::draft::Draft;
+use crate::loader_cache;
+use crate::wire::driver::{DriverMount, data_path};
+
+const MAX_COMPAT_DIRS: usize = 8;
+
+/// For each graphics loader: the directory of its vendor files, the variable that names more of them,
+/// and the default that must be repeated because the variable replaces it.
+const LOADER_VARIABLES: [(&str, &str, &str); 4] = [
+    ("/usr/share/glvnd/egl_vendor.d", "__EGL_VENDOR_LIBRARY_DIRS", "/usr/share/glvnd/egl_vendor.d"),
+    ("/usr/share/egl/egl_external_platform.d", "__EGL_EXTERNAL_PLATFORM_CONFIG_DIRS", ""),
+    ("/etc/vulkan/icd.d", "VK_ADD_DRIVER_FILES", ""),
+    ("/etc/OpenCL/vendors", "OCL_ICD_VENDORS", ""),
+];
+
+/// The driver hook normally registers the driver in the image's files. This sets search-path
+/// variables instead where the hook cannot write, or where the image's `LD_LIBRARY_PATH` would put
+/// its compat libraries first.
+pub fn set(draft: &mut Draft, mount: &mut DriverMount, root_is_read_only: bool) {
+    let mounts = &draft.container.bundle.mounts;
+    let is_unwritable = |path: &str| {
+        root_is_read_only || mounts.iter().any(|m| Path::new(path).starts_with(&m.destination))
+    };
+    let dir = mount.dir.display().to_string();
+    // A container with no PATH uses the default one, which finds the hook's links in /usr/bin.
+    if let Some(path) = draft.env("PATH") {
+        set_joined(draft, "PATH", [&path, &format!("{dir}/bin")], "for nvidia-smi");
+    }
+
+    let lib = format!("{dir}/lib");
+    let library_path = draft.env("LD_LIBRARY_PATH").unwrap_or_default();
+    let compat_dirs: Vec<_> =
+        library_path.split(':').filter(|dir| is_compat_dir(dir)).take(MAX_COMPAT_DIRS).collect();
+    mount.on_library_path = !compat_dirs.is_empty() || is_unwritable(loader_cache::PATH);
+    if !compat_dirs.is_empty() {
+        // The list is empty on a card that cannot use compat libraries, and must stay so.
+        if !mount.compat_dirs.is_empty() {
+            mount.compat_dirs.splice(0..0, compat_dirs.iter().map(PathBuf::from));
+        }
+        let reason = "so that the image's compat libraries load only if they suit the driver";
+        set_joined(draft, "LD_LIBRARY_PATH", [&lib, &library_path], reason);
+    } else if mount.on_library_path {
+        let reason = "gpushim cannot write the loader's cache";
+        set_joined(draft, "LD_LIBRARY_PATH", [&library_path, &lib], reason);
+    }
+
+    for (files, variable, default) in LOADER_VARIABLES {
+        if mount.files.has_data_below(files)
+            && is_unwritable(files)
+            && draft.env(variable).is_none()
+        {
+            let drivers_copy = mount.dir.join(data_path(files.as_ref()));
+            let reason = format!("gpushim cannot write to {files}");
+            set_joined(draft, variable, [&drivers_copy.to_string_lossy(), default], &reason);
+        }
+    }
+}
+
+fn is_compat_dir(dir: &str) -> bool {
+    dir.starts_with('/') && dir.contains("cuda") && dir.trim_end_matches('/').ends_with("compat")
+}
+
+/// Sets `variable` to the two colon-separated lists, in order. Does nothing if the second is
+/// already an entry of the first.
+fn set_joined(draft: &mut Draft, variable: &str, lists: [&str; 2], reason: &str) {
+    let value = match lists {
+        [list, ""] | ["", list] => list.to_owned(),
+        [first, second] if first.split(':').any(|dir| dir == second) => return,
+        _ => lists.join(":"),
+    };
+    draft.set_env(variable, &value, reason);
+}

@@ -1,0 +1,12 @@
+//! The hash in the names of stored files.
+
+use std::hash::Hasher;
+
+use fnv::FnvHasher;
+
+/// A short file name for `key`, which is the same in every release.
+pub fn stable_hash(key: &[u8]) -> String {
+    let mut hasher = FnvHasher::default();
+    hasher.write(key);
+    format!("{:016x}", hasher.finish())
+}

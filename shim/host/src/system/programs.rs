@@ -1,0 +1,28 @@
+//! Finding programs, including gpushim's two binaries.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// Where the running program is installed, even if an upgrade has just replaced the file.
+pub fn current_program() -> io::Result<PathBuf> {
+    let path = std::env::current_exe()?;
+    let replaced = path.to_str().and_then(|path| path.strip_suffix(" (deleted)"));
+    Ok(replaced.map(PathBuf::from).unwrap_or(path))
+}
+
+/// `gpushim` and `gpushimctl` are always installed in one directory, and find each other there.
+pub fn sibling_program(name: &str) -> io::Result<PathBuf> {
+    Ok(current_program()?.with_file_name(name))
+}
+
+/// Each executable file called `name` in `dirs`. A relative directory is skipped, because engines start
+/// gpushim inside a bundle.
+pub fn programs_in(
+    dirs: impl IntoIterator<Item = PathBuf>,
+    name: impl AsRef<Path>,
+) -> impl Iterator<Item = PathBuf> {
+    let paths = dirs.into_iter().filter(|dir| dir.is_absolute()).map(move |dir| dir.join(&name));
+    paths
+        .filter(|path| path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0))
+}
