@@ -1,12 +1,12 @@
 //! A JSON object that is parsed only along the paths that are edited. Everything else, including
 //! fields from a newer engine, is written back exactly as it was read.
 
-use std::fmt;
-
 use anyhow::{Context, Result, bail};
-use serde::de::{DeserializeOwned, MapAccess, Visitor};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::{RawValue, to_raw_value};
+
+use super::entries::entries;
 
 /// An object's fields in their original order. Where a key repeats, the last one counts.
 #[derive(Debug, Default)]
@@ -117,24 +117,7 @@ impl Serialize for Document {
 
 impl<'de> Deserialize<'de> for Document {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_map(DocumentVisitor)
-    }
-}
-
-struct DocumentVisitor;
-
-impl<'de> Visitor<'de> for DocumentVisitor {
-    type Value = Document;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Document, A::Error> {
-        let mut document = Document::default();
-        while let Some((key, value)) = fields.next_entry()? {
-            document.0.push((key, Value::Unparsed(value)));
-        }
-        Ok(document)
+        let fields = entries(input)?.into_iter().map(|(key, raw)| (key, Value::Unparsed(raw)));
+        Ok(Self(fields.collect()))
     }
 }

@@ -6,10 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
-use serde_json::value::RawValue;
 
-use super::document::Document;
 use super::env::Env;
 use crate::spec::HookStage;
 
@@ -115,27 +112,6 @@ impl View {
         // serde would also read a struct from a list.
         ensure!(bytes.trim_ascii_start().starts_with(b"{"), "it does not start with a JSON object");
         Ok(serde_json::from_str(&String::from_utf8_lossy(bytes))?)
-    }
-
-    /// Reads only the annotations and the environment, skipping whatever is not a string.
-    ///
-    /// runc accepts some files that `parse` refuses, such as one with text after the object. This is
-    /// enough to tell whether such a file holds a request. Returns `None` if the file is not a JSON
-    /// object.
-    pub fn salvage(bytes: &[u8]) -> Option<Self> {
-        let text = String::from_utf8_lossy(bytes);
-        let first_value = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(&text));
-        let mut document = Document::parse(first_value.ok()?.get()).ok()?;
-        let annotations: BTreeMap<String, Value> =
-            document.get(&["annotations"]).unwrap_or_default();
-        let env: Vec<Value> = document.get(&["process", "env"]).unwrap_or_default();
-
-        let mut view = Self::default();
-        for (key, value) in annotations {
-            view.annotations.insert(key, value.as_str().unwrap_or_default().into());
-        }
-        view.process.env = Env(env.iter().filter_map(Value::as_str).map(String::from).collect());
-        Some(view)
     }
 
     /// The mount that ends up on top at `destination`.

@@ -213,3 +213,47 @@ fn the_first_container_loads_the_driver_and_gets_the_modeset_node() {
         Ok(())
     });
 }
+
+#[test]
+fn a_driver_without_modeset_is_asked_for_it_once_even_after_a_report_has_discovered_it() {
+    on_host(Pairs4, || {
+        fs::remove_file("/dev/nvidia-modeset")?;
+        write_program("/usr/bin/nvidia-modprobe", "#!/bin/sh\necho \"$*\" >>/run/calls")?;
+        assert_has(&run("gpushimctl explain --gpus 0")?, "load the nvidia-modeset module");
+        for _ in 0..3 {
+            asking("gpus=0")?.run()?;
+        }
+        assert_eq!(fs::read_to_string("/run/calls")?, "-m\n");
+        Ok(())
+    });
+}
+
+#[test]
+fn starts_that_race_to_load_modeset_all_get_its_device_node() {
+    on_host(Pairs4, || {
+        run("mv /dev/nvidia-modeset /run")?;
+        // The first call waits for a second one, so the second start begins while it is running.
+        let script = "#!/bin/sh\n/bin/mkdir /run/first || exec /bin/mv /run/nvidia-modeset /dev\n\
+                      until [ -e /dev/nvidia-modeset ]; do /bin/sleep 0.05; done";
+        write_program("/usr/bin/nvidia-modprobe", script)?;
+        let (first, second) = (asking("gpus=0")?, asking("gpus=1")?);
+        let has_modeset = |bundle: &Bundle| bundle.script("test -c /dev/nvidia-modeset")?.run();
+        std::thread::scope(|scope| {
+            let started = scope.spawn(|| has_modeset(&first));
+            wait_until("the first start runs the loader", || Path::new("/run/first").exists())?;
+            has_modeset(&second).and(started.join().unwrap()).map(drop)
+        })
+    });
+}
+
+#[test]
+fn a_stale_device_node_is_repaired_beside_a_line_of_proc_devices_that_has_no_name() {
+    on_host(Pairs4, || {
+        fs::write(
+            format!("{SCRATCH}/devices"),
+            "Character devices:\n195 nvidia\n240 \n127 nvidia-uvm\n",
+        )?;
+        assert_eq!(asking("gpus=0")?.script("stat -c %t /dev/nvidia-uvm")?.run()?, "7f\n");
+        Ok(())
+    });
+}

@@ -56,17 +56,3 @@ fn debug_adds_each_probe_and_each_error_that_is_passed_over() {
         Ok(())
     });
 }
-
-#[test]
-fn a_driver_without_modeset_is_asked_for_it_once_even_after_a_report_has_discovered_it() {
-    on_host(Pairs4, || {
-        fs::remove_file("/dev/nvidia-modeset")?;
-        write_program("/usr/bin/nvidia-modprobe", "#!/bin/sh\necho \"$*\" >>/run/calls")?;
-        assert_has(&run("gpushimctl explain --gpus 0")?, "load the nvidia-modeset module");
-        for _ in 0..3 {
-            asking("gpus=0")?.run()?;
-        }
-        assert_eq!(fs::read_to_string("/run/calls")?, "-m\n");
-        Ok(())
-    });
-}

@@ -139,7 +139,7 @@ fn an_interface_that_cannot_be_attached_is_refused() {
         }
         configure("")?;
         run(&format!("ip address flush dev {FAST_INTERFACE}"))?;
-        assert_refused(&fast()?, "has no IPv4 address")?;
+        assert_refused(&fast()?, "needs an IPv4 address")?;
         run(&format!("ip link set {FAST_INTERFACE} down"))?;
         assert_refused(&fast()?, "is down")
     });

@@ -9,12 +9,12 @@ use gpushim_core::container::Container;
 use gpushim_core::lower::{Adjustments, Target, lower};
 use gpushim_core::plan::Plan;
 use gpushim_core::start::Start;
+use gpushim_core::wire::state::StateLocation;
 use gpushim_host::bundle::Bundle;
 use gpushim_host::log::PassOver;
 use gpushim_host::runtime::Runtime;
-use gpushim_host::state::ContainerStore;
 use gpushim_host::system::programs::sibling_program;
-use gpushim_host::{caller, resolve};
+use gpushim_host::{caller, resolve, state};
 use serde::Serialize;
 use serde_json::json;
 
@@ -80,11 +80,13 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         }
     }
     let plan = resolve::preview(&Start::new(&container, &caller::current(), config))?;
+    // The state directory is only shown, so it need not be usable.
+    let state_dir = state::dir().pass_over("the state directory").unwrap_or(state::HOST_DIR.into());
     let target = Target::Bundle {
         container: &container,
         config: &container.dir.join("config.json"),
         program: &sibling_program("gpushim")?,
-        state: &ContainerStore::under(None)?.location,
+        state: &StateLocation::new(state_dir, None),
     };
     let adjustments = lower(&plan, target)?;
     if let Some(runtime) = Runtime::find(None, config).pass_over("cannot check the runtime") {

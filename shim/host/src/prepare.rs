@@ -69,10 +69,11 @@ fn carry_out(step: &Preparation, config: &Config) -> Result<()> {
     match step {
         Preparation::LoadDriver => run_loader("nvidia-modprobe", &[], config),
         Preparation::LoadModeset => {
+            run_loader("nvidia-modprobe", &["-m".into()], config).pass_over("nvidia-modeset");
+            // The marker comes last, or a start that runs meanwhile would go ahead without the module.
             let marker = modeset_marker()?;
             create_dir(&marker.with_file_name(""), 0o755)?;
-            fs::write(marker, "").pass_over("cannot note the attempt to load nvidia-modeset");
-            run_loader("nvidia-modprobe", &["-m".into()], config)
+            Ok(fs::write(marker, "")?)
         }
         Preparation::CreateDeviceNode(wanted) => create_or_load(wanted, config),
     }

@@ -1,6 +1,7 @@
 //! From a container to its plan.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use gpushim_core::facts::preparation::Preparation;
 use gpushim_core::plan::{Plan, plan};
 use gpushim_core::policy::{Admitted, Pod, admit};
 use gpushim_core::request::Request;
@@ -14,7 +15,11 @@ use crate::probe::{self, Pending};
 pub fn preview(start: &Start) -> Result<Plan> {
     let Some(admitted) = admitted_request(start)? else { return Ok(Plan::default()) };
     let facts = probe::facts(start, &admitted, &Pending::default())?;
-    plan(start, &admitted, &facts)
+    let plan = plan(start, &admitted, &facts);
+    if facts.preparation.contains(&Preparation::LoadDriver) {
+        return plan.context("a container's start would first try to load the driver");
+    }
+    plan
 }
 
 /// Prepares the host for a container that is about to start, and plans it.

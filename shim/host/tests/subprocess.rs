@@ -20,6 +20,13 @@ fn input_output_and_the_exit_code_are_passed() -> Result<()> {
 }
 
 #[test]
+fn a_program_that_is_suspended_for_a_while_is_waited_for() -> Result<()> {
+    let script = "(while kill -CONT $$; do sleep 0.05; done) & kill -STOP $$; echo resumed";
+    assert_eq!(shell(script, &[], Duration::from_secs(30))?.stdout, b"resumed\n");
+    Ok(())
+}
+
+#[test]
 fn a_program_that_hangs_is_given_up() {
     let error = shell("exec sleep 30", &[], Duration::from_millis(50)).unwrap_err();
     assert!(error.to_string().starts_with("sh did not finish"), "{error}");

@@ -4,7 +4,7 @@
 use std::path::absolute;
 
 use anyhow::{Context, Error, Result, ensure};
-use gpushim_cdi::bundle::View;
+use gpushim_cdi::bundle::{View, salvage};
 use gpushim_config::Config;
 use gpushim_core::apply;
 use gpushim_core::caller::Caller;
@@ -75,7 +75,7 @@ fn open(args: &BundleArgs, caller: &Caller, config: &Config) -> Result<Option<Bu
         !was_edited && matches!(Request::parse(&Start::new(&container, caller, config)), Ok(None))
     };
     let bundle = Bundle::parse(args.dir, &args.config, &bytes);
-    if bundle.is_err() && View::salvage(&bytes).is_some_and(asks_for_nothing) {
+    if bundle.is_err() && salvage(&bytes).is_some_and(asks_for_nothing) {
         return Ok(bundle.pass_over("the bundle asks for nothing"));
     }
     bundle.map(Some)

@@ -1,6 +1,5 @@
 //! Own GPUs and peers, for a caller with no scheduler.
 
-use gpushim_cdi::bundle::View;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
@@ -54,15 +53,6 @@ fn while_a_gpu_has_failed_the_others_can_only_be_named_by_uuid_or_address() {
     failed("gpus=all").assert_refused("name the other GPUs by UUID");
     let plan = failed("gpus=GPU-a2 peers=nvlink").plan().unwrap();
     assert_eq!(env_of(&plan, "CUDA_VISIBLE_DEVICES"), Some("GPU-a2"));
-}
-
-#[test]
-fn a_request_is_still_seen_in_a_bundle_that_cannot_be_parsed() {
-    let text = r#"{"process":{"env":[1,"A=b"],"user":{"uid":-1}},"annotations":{"gpushim/gpus":"0"}} text"#;
-    assert!(View::parse(text.as_bytes()).is_err());
-    let view = View::salvage(text.as_bytes()).unwrap();
-    assert_eq!((view.process.env.get("A"), &*view.annotations["gpushim/gpus"]), (Some("b"), "0"));
-    assert!(View::salvage(b"[]").is_none() && View::salvage(b"{\"a\":").is_none());
 }
 
 proptest! {

@@ -1,5 +1,6 @@
 //! Containers inside a scheduler's job.
 
+use gpushim_cdi::DeviceNode;
 use gpushim_core::scheduler::SCHEDULERS;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -52,6 +53,14 @@ fn a_slurm_job_with_no_variable_has_gpus_only_if_the_cluster_does_not_schedule_t
         let scenario = Scenario { scheduler_allocates_gpus, ..slurm_job("").ask("gpus=all") };
         assert_eq!(scenario.plan().unwrap().gpus.len(), expected);
     }
+}
+
+#[test]
+fn a_spec_cannot_open_every_gpu_with_a_wildcard_minor() {
+    let mut scenario =
+        slurm_job("CUDA_VISIBLE_DEVICES=0").annotate("cdi.k8s.io/a", "example.com/card=0");
+    scenario.spec_nodes = vec![DeviceNode { minor: -1, ..char_device("/dev/card", 195, 0) }];
+    scenario.assert_refused("is not a GPU that this caller may have");
 }
 
 #[test]

@@ -59,7 +59,10 @@ pub fn replace(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
 }
 
 fn write_and_rename(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
-    let temporary = temporary_files().tempfile_in(path.with_file_name(""))?;
+    // Unlike `tempfile_in`, this keeps the temporary file's random name out of error messages.
+    let create =
+        |path: &Path| OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
+    let temporary = temporary_files().make_in(path.with_file_name(""), create)?;
     let mut file = temporary.as_file();
     // The lock tells `sweep` that this file's writer is alive.
     file.try_lock().pass_over("cannot lock a temporary file");

@@ -3,11 +3,13 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::process::{Command, Output};
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use process_control::{ChildExt, Control};
+use shared_child::SharedChild;
 
 use crate::log::PassOver;
 
@@ -22,19 +24,20 @@ pub fn run(command: &mut Command, input: &[u8], timeout: Duration) -> Result<Out
     stdin.write_all(input)?;
     stdin.rewind()?;
     command.stdin(stdin).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-    let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
+    let child =
+        Arc::new(SharedChild::spawn(command).with_context(|| format!("cannot run {program}"))?);
 
-    let waited = child.controlled().time_limit(timeout).wait();
-    let Some(status) = waited.with_context(|| format!("cannot wait for {program}"))? else {
-        // The child is not waited for again, because one that is stuck in a driver may never die.
+    // `SharedChild::wait_timeout` is not used: it needs SIGCHLD, which the engine may have blocked.
+    let (sender, receiver) = mpsc::channel();
+    let waited_for = Arc::clone(&child);
+    thread::spawn(move || sender.send(waited_for.wait()));
+    let Ok(status) = receiver.recv_timeout(timeout) else {
+        // A child that is stuck in a driver may never die, so this does not wait for it.
         child.kill().pass_over(format_args!("cannot kill {program}"));
         bail!("{program} did not finish in {} s", timeout.as_secs());
     };
-    Ok(Output {
-        status: status.into_std_lossy(),
-        stdout: content(stdout)?,
-        stderr: content(stderr)?,
-    })
+    let status = status.with_context(|| format!("cannot wait for {program}"))?;
+    Ok(Output { status, stdout: content(stdout)?, stderr: content(stderr)? })
 }
 
 fn memory_file() -> io::Result<File> {

@@ -15,7 +15,7 @@ use super::procfs;
 use crate::log::PassOver;
 use crate::probe::pending::Pending;
 use crate::system::device_node;
-use crate::system::files::names_in;
+use crate::system::files::{attribute, names_in};
 
 /// The directory of NVIDIA's device nodes. A driver container keeps them below its root.
 pub fn dev_dir(config: &Config) -> PathBuf {
@@ -35,8 +35,11 @@ pub struct Majors(Vec<CharDeviceEntry>);
 
 impl Majors {
     pub fn read() -> Self {
-        let devices = Devices::from_file("/proc/devices").pass_over("/proc/devices");
-        Self(devices.map(|devices| devices.char_devices).unwrap_or_default())
+        let text = attribute("/proc/devices").unwrap_or_default();
+        // Each line is parsed alone, so that one driver's odd name cannot hide the other drivers.
+        let lines = text.lines().take_while(|line| !line.starts_with("Block devices:"));
+        let parsed = lines.filter_map(|line| Devices::from_read(line.as_bytes()).pass_over(line));
+        Self(parsed.flat_map(|devices| devices.char_devices).collect())
     }
 
     pub fn of(&self, driver: &str) -> Option<u32> {
