@@ -33,8 +33,10 @@ need_rust() {
 }
 
 # suite_apt SUITE ARGUMENT...: runs apt-get for an empty system, on apt's own Debian mirror.
+# SUITE+AREA takes the packages from another area than main, as in bookworm+non-free.
 suite_apt() {
-  local suite=$1 apt=$tools/apt/$1 mirror
+  local suite=${1%+*} area=main apt=$tools/apt/$1 mirror
+  [ "$suite" = "$1" ] || area=${1#*+}
   shift
   local options=(-qq -y -o "Dir::Etc::SourceList=$apt/sources.list" -o Dir::Etc::SourceParts=-
     -o "Dir::State::Lists=$apt/lists" -o "Dir::State::status=$apt/status" -o "Dir::Cache=$apt"
@@ -46,7 +48,7 @@ suite_apt() {
     [ -n "$mirror" ] || { echo "apt has no Debian mirror to take $* from" >&2; return 1; }
     mkdir -p "$apt/lists/partial" "$apt/archives/partial"
     : >"$apt/status"
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite $area" \
       >"$apt/sources.list"
     apt-get "${options[@]}" update && touch "$apt/updated" || return
   fi
@@ -83,6 +85,13 @@ need_docker() {
   mkdir -p "$tools/bin"
   ln -sf ../docker/usr/bin/{containerd,containerd-shim-runc-v2,ctr,docker} \
     ../docker/usr/sbin/{docker-proxy,dockerd} "$tools/bin"
+}
+
+# NVIDIA's real libraries, nvidia-smi and vendor files. They are proprietary: never commit them.
+need_nvidia_userland() {
+  unpack nvidia bookworm+non-free download libcuda1 libegl-nvidia0 libnvcuvid1 libnvidia-eglcore \
+    libnvidia-encode1 libnvidia-ml1 libnvidia-ptxjitcompiler1 nvidia-egl-common \
+    nvidia-opencl-common nvidia-opencl-icd nvidia-smi nvidia-vulkan-common
 }
 
 need_youki() {

@@ -1,6 +1,7 @@
 //! Lays out a simulated host in a mount namespace that is already private.
 
 pub mod amd;
+pub mod debian_driver;
 mod dev;
 pub mod driver;
 pub mod network;

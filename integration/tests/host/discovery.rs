@@ -72,7 +72,7 @@ fn missing_uvm_nodes_are_made_and_the_module_is_loaded_for_them() {
 #[test]
 fn the_driver_may_be_anywhere_and_in_no_loader_cache() {
     on_host(Plain, || {
-        let (machine, root) = (Pairs4.machine(), Path::new("/run/nvidia/driver"));
+        let (machine, root) = (Pairs4.machine(), Path::new("/run/vendor/driver"));
         driver::install_files(&machine, driver::VERSION, root)?;
         driver::load_module(&machine, driver::VERSION, driver::UVM_MAJOR)?;
         fs::rename(driver::library_dir(root), root.join("lib64"))?;
@@ -81,9 +81,9 @@ fn the_driver_may_be_anywhere_and_in_no_loader_cache() {
         assert_refused(&asking("gpus=1")?, "set driver_root")?;
         fs::create_dir(root.join("dev"))?;
         run(
-            "cp -a /dev/nvidiactl /dev/nvidia0 /dev/nvidia1 /dev/nvidia2 /dev/nvidia3 /run/nvidia/driver/dev",
+            "cp -a /dev/nvidiactl /dev/nvidia0 /dev/nvidia1 /dev/nvidia2 /dev/nvidia3 /run/vendor/driver/dev",
         )?;
-        configure("driver_root = '/run/nvidia/driver'")?;
+        configure("driver_root = '/run/vendor/driver'")?;
         let report = asking("gpus=1")?
             .script("nvidia-smi && cat /etc/OpenCL/vendors/* && probe")?
             .probe()?;

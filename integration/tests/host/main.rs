@@ -20,6 +20,7 @@ mod images;
 mod inspect;
 mod install;
 mod kubernetes;
+mod layouts;
 mod leaks;
 mod log;
 mod mig;

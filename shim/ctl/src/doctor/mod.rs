@@ -3,6 +3,7 @@
 
 mod acs;
 mod driver;
+mod driver_files;
 mod engines;
 mod finding;
 mod gpudirect;
@@ -102,6 +103,7 @@ fn check_config() -> (Config, Finding) {
 
 fn check_devices(config: &Config, image: Option<&Root>) -> Vec<Finding> {
     let (driver, mut findings) = driver::check(config);
+    findings.extend(driver.iter().flat_map(driver_files::check));
     findings.extend(specs::check(config, driver.as_ref()));
     findings.extend(mps::check(config));
     findings.extend(check_fabric(config, driver.as_ref(), image));

@@ -8,14 +8,16 @@ use std::path::{Path, PathBuf};
 use gpushim_core::wire::driver::Content;
 use gpushim_host::system::files::{attribute, names_in};
 
-use super::root::DriverRoot;
+use super::root::{Candidate, DriverRoot};
 use super::vendor_file;
 
-/// The prefixes under which a host may have vendor files. GKE has them directly in the driver root.
-const HOST_PREFIXES: [&str; 4] = ["/etc", "/usr/local/share", "/usr/share", "/"];
+/// The directories below which a system keeps vendor files.
+const SYSTEM_DIRS: [&str; 4] = ["/etc", "/usr/local/share", "/usr/share", "/"];
+/// The same within a driver's prefix. GKE has them directly in the prefix.
+const PREFIX_DIRS: [&str; 3] = ["etc", "share", ""];
 
-/// The files that tell OpenCL, Vulkan, X, EGL and OptiX about the driver. Each row has the prefix
-/// in a container, the directory below the prefix, and a word that the file's name must contain.
+/// The files that tell OpenCL, Vulkan, X, EGL and OptiX about the driver. Each row has the base
+/// directory in a container, the directory below it, and a word that the file's name must contain.
 const VENDOR_FILES: [(&str, &str, &str); 7] = [
     ("/etc", "OpenCL/vendors", "nvidia"),
     ("/etc", "vulkan/icd.d", "nvidia"),
@@ -29,8 +31,8 @@ const VENDOR_FILES: [(&str, &str, &str); 7] = [
 const GLX_MODULE: &str = "libglxserver_nvidia.so";
 
 /// Returns the files of driver `version`, sorted by their path in a container.
-pub fn find(root: &DriverRoot, version: &str) -> Vec<(PathBuf, Content)> {
-    let mut search = Search { root, version, found: BTreeMap::new() };
+pub fn find(root: &DriverRoot, prefixes: &[Candidate], version: &str) -> Vec<(PathBuf, Content)> {
+    let mut search = Search { root, prefixes, version, found: BTreeMap::new() };
     search.vendor_files();
     search.x_modules();
     search.firmware();
@@ -39,6 +41,7 @@ pub fn find(root: &DriverRoot, version: &str) -> Vec<(PathBuf, Content)> {
 
 struct Search<'a> {
     root: &'a DriverRoot,
+    prefixes: &'a [Candidate],
     version: &'a str,
     /// The files by their path in a container. The first file found for a path wins.
     found: BTreeMap<PathBuf, Content>,
@@ -46,12 +49,14 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn vendor_files(&mut self) {
-        for (prefix, dir, word) in VENDOR_FILES {
+        let mut host_bases = self.in_prefixes(&PREFIX_DIRS);
+        host_bases.extend(SYSTEM_DIRS.map(Candidate::known));
+        for (base, dir, word) in VENDOR_FILES {
             // Red Hat also installs a Vulkan file for 32-bit programs, with i686 in its name.
             let is_wanted = |name: &str| name.contains(word) && !name.contains("i686");
-            let to = Path::new(prefix).join(dir);
-            for host_prefix in HOST_PREFIXES {
-                self.add(&Path::new(host_prefix).join(dir), &to, is_wanted);
+            let to = Path::new(base).join(dir);
+            for host_base in &host_bases {
+                self.add(&host_base.join(dir), &to, is_wanted);
             }
         }
     }
@@ -68,15 +73,19 @@ impl Search<'_> {
                 PathBuf::from(format!("/usr/lib/{ARCH}-linux-gnu/nvidia/xorg")),
                 standard_dir.clone(),
             ];
-            for dir in &host_dirs {
-                self.add(dir, &standard_dir, is_wanted);
+            for dir in self.in_prefixes(&["lib64/xorg/modules", "lib/xorg/modules"]) {
+                self.add(&dir.join(kind), &standard_dir, is_wanted);
+            }
+            for dir in host_dirs.map(Candidate::known) {
+                self.add(&dir, &standard_dir, is_wanted);
                 // The driver's X configuration may name the host's path, so add the module there.
-                self.add(dir, dir, is_wanted);
+                self.add(&dir, &dir.path, is_wanted);
             }
         }
     }
 
-    /// Searches the same directories as the kernel's firmware loader, in the same order.
+    /// Searches the same directories as the kernel's firmware loader, in the same order, and then
+    /// the driver's prefixes.
     fn firmware(&mut self) {
         let custom_dir = attribute("/sys/module/firmware_class/parameters/path");
         let mut dirs: Vec<_> = custom_dir.into_iter().filter(|dir| !dir.is_empty()).collect();
@@ -86,17 +95,22 @@ impl Search<'_> {
         }
         let subdir = Path::new("nvidia").join(self.version);
         let to = Path::new("/lib/firmware").join(&subdir);
-        for dir in dirs {
-            self.add(&Path::new(&dir).join(&subdir), &to, |name| name.starts_with("gsp"));
+        let in_prefixes = self.in_prefixes(&["firmware", "lib/firmware"]);
+        for dir in dirs.into_iter().map(Candidate::known).chain(in_prefixes) {
+            self.add(&dir.join(&subdir), &to, |name| name.starts_with("gsp"));
         }
     }
 
+    fn in_prefixes(&self, dirs: &[&str]) -> Vec<Candidate> {
+        self.prefixes.iter().flat_map(|prefix| dirs.iter().map(|dir| prefix.join(dir))).collect()
+    }
+
     /// Adds the wanted files in the driver root's directory `from` to `to` in the container.
-    fn add(&mut self, from: &Path, to: &Path, is_wanted: impl Fn(&str) -> bool) {
-        let Some(dir) = self.root.on_host(from) else { return };
+    fn add(&mut self, from: &Candidate, to: &Path, is_wanted: impl Fn(&str) -> bool) {
+        let Some(dir) = self.root.resolve(from) else { return };
         for name in names_in(dir) {
             if is_wanted(&name)
-                && let Some(file) = self.root.on_host(&from.join(&name))
+                && let Some(file) = self.root.resolve(&from.join(&name))
                 && file.is_file()
             {
                 // X loads the GLX module by its plain name, which also stays valid across upgrades.

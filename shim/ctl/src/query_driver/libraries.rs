@@ -1,6 +1,6 @@
 //! Finding the driver's libraries.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::env::consts::ARCH;
 use std::ffi::OsStr;
 use std::fs;
@@ -12,11 +12,12 @@ use gpushim_core::loader_cache;
 use gpushim_core::loader_cache::LoaderCache;
 use gpushim_core::wire::driver::Library;
 use gpushim_host::log::PassOver;
+use gpushim_host::probe::nvidia::driver_root;
 use gpushim_host::system::files::names_in;
 use tracing::debug;
 
-use super::root::DriverRoot;
-use super::soname;
+use super::root::{Candidate, DriverRoot};
+use super::{prefixes, soname};
 
 pub const NVML: &str = "libnvidia-ml.so.1";
 /// Every driver has these two libraries, and the rest are in the same directories.
@@ -31,7 +32,7 @@ type ByDirectory = Vec<(PathBuf, Vec<Library>)>;
 /// The directories in a driver root that may contain the driver's libraries.
 pub struct SearchPath<'a> {
     root: &'a DriverRoot,
-    dirs: Vec<PathBuf>,
+    dirs: Vec<Candidate>,
 }
 
 impl<'a> SearchPath<'a> {
@@ -39,15 +40,29 @@ impl<'a> SearchPath<'a> {
         let multiarch = format!("/usr/lib/{ARCH}-linux-gnu");
         let debian = format!("{multiarch}/nvidia/current");
         let usual = ["/usr/lib64", &multiarch, &debian, "/usr/lib", "/lib64", "/lib", "/"];
-        let mut dirs = dirs_in_loader_cache(root).unwrap_or_default();
-        dirs.extend(usual.map(PathBuf::from));
-        debug!("the library search path in {} is {dirs:?}", root.path.display());
+        let cached = dirs_in_loader_cache(root).unwrap_or_default().into_iter();
+        let mut dirs: Vec<_> =
+            cached.chain(usual.map(PathBuf::from)).map(Candidate::known).collect();
+        if root.is_host() {
+            dirs.extend(prefixes::library_dirs());
+        }
+        let paths: Vec<_> = dirs.iter().map(|dir| &dir.path).collect();
+        debug!("the library search path in {} is {paths:?}", root.path.display());
         Self { root, dirs }
     }
 
-    /// The host path of the first 64-bit library called `name`.
+    /// The host path of the 64-bit library called `name`. A copy of the loaded module's version is
+    /// preferred, because a host can have another driver left in an earlier directory.
     pub fn find(&self, name: &str) -> Result<PathBuf> {
-        self.find_all(name).next().with_context(|| {
+        let copies: Vec<_> =
+            self.dirs.iter().filter_map(|dir| self.library(&dir.join(name))).collect();
+        let loaded = driver_root::loaded_version();
+        let is_loaded = |path: &Path| loaded.as_ref().is_some_and(|v| has_version(path, v));
+        if let Some(path) = copies.iter().find(|path| is_loaded(path)) {
+            return Ok(path.clone());
+        }
+        self.check_none_distrusted(name, |path| copies.is_empty() || is_loaded(path))?;
+        copies.into_iter().next().with_context(|| {
             format!(
                 "{name} is not under {}; install the driver's libraries, or set driver_root",
                 self.root.path.display()
@@ -55,9 +70,28 @@ impl<'a> SearchPath<'a> {
         })
     }
 
-    fn find_all(&self, name: &str) -> impl Iterator<Item = PathBuf> {
-        let paths = self.dirs.iter().filter_map(move |dir| self.root.on_host(&dir.join(name)));
-        paths.filter(|path| read_soname(path).is_some())
+    /// Fails with the reason why a useful copy of `name` was passed over, if one was.
+    fn check_none_distrusted(&self, name: &str, is_useful: impl Fn(&Path) -> bool) -> Result<()> {
+        for file in self.dirs.iter().map(|dir| dir.join(name)) {
+            if self.root.on_host(&file.path).is_some_and(|path| is_useful(&path)) {
+                let context = || format!("cannot trust {}", file.path.display());
+                self.root.check_trust(&file).with_context(context)?;
+            }
+        }
+        if self.root.is_host() {
+            driver_root::operator_has_driver().context("cannot trust the GPU Operator's driver")?;
+        }
+        Ok(())
+    }
+
+    /// The host path of `file`, if it is a 64-bit library.
+    fn library(&self, file: &Candidate) -> Option<PathBuf> {
+        self.root.resolve(file).filter(|path| read_soname(path).is_some())
+    }
+
+    /// The prefixes in which the rest of driver `version` may be.
+    pub fn prefixes(&self, version: &str) -> Vec<Candidate> {
+        prefixes::of(&self.dirs_of_core_libraries(version))
     }
 
     /// Returns the libraries of driver `version`, and every directory that has a copy of one.
@@ -65,19 +99,16 @@ impl<'a> SearchPath<'a> {
         let suffix = format!(".so.{version}");
         let mut by_name = BTreeMap::new();
         let mut dirs = Vec::new();
-        for dir in self.host_dirs().into_iter().flat_map(|dir| [dir.clone(), dir.join("vdpau")]) {
-            debug!("looking for the driver's libraries in {}", dir.display());
-            for name in names_in(&dir) {
-                let path = dir.join(&name);
-                // Links are skipped because their targets are found too. `read_soname` rejects
-                // 32-bit libraries.
-                if is_driver_library(&name, &suffix)
-                    && !path.is_symlink()
-                    && let Some(soname) = read_soname(&path)
-                {
-                    by_name.entry(name).or_insert((dir.clone(), soname));
-                    dirs.push(dir.clone());
-                }
+        for path in self.driver_files(version) {
+            // A library goes by its file's name, and not by a link's. `read_soname` rejects 32-bit
+            // libraries.
+            if let (Some(dir), Some(name)) =
+                (path.parent(), path.file_name().and_then(OsStr::to_str))
+                && is_driver_library(name, &suffix)
+                && let Some(soname) = read_soname(&path)
+            {
+                by_name.entry(name.to_owned()).or_insert((dir.to_owned(), soname));
+                dirs.push(dir.to_owned());
             }
         }
         ensure!(
@@ -95,15 +126,42 @@ impl<'a> SearchPath<'a> {
         Ok((by_dir.into_iter().collect(), dirs))
     }
 
-    /// The directories to list, as host paths. The core libraries' real directories come first,
-    /// because on Debian only a chain of `update-alternatives` links leads to them.
-    fn host_dirs(&self) -> Vec<PathBuf> {
-        let core_libraries = CORE_LIBRARIES.into_iter().flat_map(|name| self.find_all(name));
-        let mut dirs: Vec<_> =
-            core_libraries.filter_map(|path| path.parent().map(PathBuf::from)).collect();
-        dirs.extend(self.dirs.iter().filter_map(|dir| self.root.on_host(dir)));
-        let mut seen = HashSet::new();
-        dirs.retain(|dir| seen.insert(dir.clone()));
+    /// The host paths of the files that are named like libraries of driver `version`. Links are
+    /// followed, because on NixOS they lead to several directories of the store.
+    fn driver_files(&self, version: &str) -> Vec<PathBuf> {
+        let suffix = format!(".so.{version}");
+        let mut dirs = self.dirs_of_core_libraries(version);
+        dirs.extend(self.dirs.iter().filter(|dir| !dir.is_guess).cloned());
+        let (mut listed, mut files) = (Vec::new(), Vec::new());
+        for dir in dirs.into_iter().flat_map(|dir| [dir.clone(), dir.join("vdpau")]) {
+            if let Some(on_host) = self.root.resolve(&dir)
+                && !listed.contains(&on_host)
+            {
+                debug!("looking for the driver's libraries in {}", on_host.display());
+                let mut names = names_in(&on_host);
+                names.retain(|name| is_driver_library(name, &suffix));
+                files.extend(names.iter().filter_map(|name| self.root.resolve(&dir.join(name))));
+                listed.push(on_host);
+            }
+        }
+        files
+    }
+
+    /// Each directory that has a core library of driver `version`, after the directory that really
+    /// holds the file. On Debian only a chain of `update-alternatives` links leads to that one.
+    fn dirs_of_core_libraries(&self, version: &str) -> Vec<Candidate> {
+        let mut dirs = Vec::new();
+        // In a driver that was copied without its links, only the full name shows the version.
+        let versioned_cuda = format!("libcuda.so.{version}");
+        for name in CORE_LIBRARIES.into_iter().chain([&*versioned_cuda]) {
+            for dir in &self.dirs {
+                let file = dir.join(name);
+                if self.library(&file).is_some_and(|path| has_version(&path, version)) {
+                    dirs.extend(self.root.real_dir(&file));
+                    dirs.push(dir.clone());
+                }
+            }
+        }
         dirs
     }
 }
@@ -123,6 +181,10 @@ fn dirs_in_loader_cache(root: &DriverRoot) -> Option<Vec<PathBuf>> {
         }
     }
     Some(dirs)
+}
+
+fn has_version(library: &Path, version: &str) -> bool {
+    library.as_os_str().as_bytes().ends_with(format!(".so.{version}").as_bytes())
 }
 
 fn is_driver_library(name: &str, version_suffix: &str) -> bool {

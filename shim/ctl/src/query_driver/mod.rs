@@ -5,6 +5,7 @@ mod data;
 mod gpus;
 mod libraries;
 mod mig;
+mod prefixes;
 mod programs;
 mod root;
 mod soname;
@@ -30,14 +31,15 @@ pub fn run(driver_root: &Path) -> Result<Discovery> {
     debug!("NVML reports driver {version}");
 
     let (libraries, mut watched) = search_path.driver_libraries(&version)?;
-    let programs = programs::find(&root);
+    let prefixes = search_path.prefixes(&version);
+    let programs = programs::find(&root, &prefixes);
     watched.extend(programs.iter().filter_map(|program| program.parent()).map(PathBuf::from));
     // Packages put their programs here, so a change shows that more of the driver was installed.
     watched.extend(root.on_host(Path::new("/usr/bin")));
     watched.sort();
     watched.dedup();
 
-    let files = DriverFiles { libraries, programs, data: data::find(&root, &version) };
+    let files = DriverFiles { libraries, programs, data: data::find(&root, &prefixes, &version) };
     Ok(Discovery { version, files, watched, ..gpus::read(&nvml)? })
 }
 

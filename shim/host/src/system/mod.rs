@@ -7,5 +7,6 @@ pub mod netns;
 pub mod privileges;
 pub mod programs;
 pub mod replace;
+pub mod root_only;
 pub mod rootfs;
 pub mod subprocess;

@@ -6,6 +6,7 @@ use gpushim_config::Config;
 use gpushim_core::request::Companion;
 
 use super::device_nodes::DeviceNodes;
+use super::driver_root;
 use super::procfs::capability_minor;
 use crate::system::files::names_in;
 
@@ -36,7 +37,8 @@ pub fn read(companion: &Companion, nodes: &DeviceNodes, config: &Config) -> Resu
     let mut mounts = Vec::new();
     if *companion == Companion::Gds && !device_nodes.is_empty() {
         // cuFile looks in udev's database to learn what kind of storage a file is on.
-        let bind = |path: &str| Mount::bind(config.driver_root.join(&path[1..]), path, "ro");
+        let root = driver_root::of(config);
+        let bind = |path: &str| Mount::bind(root.join(&path[1..]), path, "ro");
         mounts.extend(["/run/udev", "/etc/cufile.json"].map(bind));
         mounts.retain(|mount| mount.host_path.exists());
     }

@@ -11,7 +11,7 @@ use gpushim_core::facts::preparation::{Preparation, WantedNode};
 use gpushim_core::wire::inventory::GpuInfo;
 use procfs_core::{CharDeviceEntry, Devices, FromRead};
 
-use super::procfs;
+use super::{driver_root, procfs};
 use crate::log::PassOver;
 use crate::probe::pending::Pending;
 use crate::system::device_node;
@@ -19,7 +19,7 @@ use crate::system::files::{attribute, names_in};
 
 /// The directory of NVIDIA's device nodes. A driver container keeps them below its root.
 pub fn dev_dir(config: &Config) -> PathBuf {
-    let in_driver_root = config.driver_root.join("dev");
+    let in_driver_root = driver_root::of(config).join("dev");
     if in_driver_root.join("nvidiactl").exists() { in_driver_root } else { "/dev".into() }
 }
 

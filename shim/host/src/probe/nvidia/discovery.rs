@@ -16,7 +16,7 @@ use gpushim_core::wire::inventory::{CachedDiscovery, Discovery, Fingerprint, QUE
 use tracing::{Level, debug};
 
 use super::device_nodes::{dev_dir, gpu_names};
-use super::{fingerprint, procfs};
+use super::{driver_root, fingerprint, procfs};
 use crate::log::{self, PassOver};
 use crate::state;
 use crate::system::device_node::{self, can_read};
@@ -146,7 +146,7 @@ fn discover(dir: &Path, config: &Config) -> Result<CachedDiscovery> {
 
 fn query(config: &Config) -> Result<Discovery> {
     let mut command = Command::new(programs::sibling_program("gpushimctl")?);
-    command.arg(QUERY_COMMAND).arg(&config.driver_root).env_clear().current_dir("/");
+    command.arg(QUERY_COMMAND).arg(driver_root::of(config)).env_clear().current_dir("/");
     if tracing::enabled!(Level::DEBUG) {
         command.env(log::VARIABLE, "debug");
     }

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use gpushim_config::Config;
 use gpushim_core::wire::inventory::{FORMAT, Fingerprint};
 
-use super::procfs;
+use super::{driver_root, procfs};
 use crate::log::PassOver;
 use crate::system::files::{attribute, modified, names_in};
 
@@ -21,7 +21,7 @@ pub fn read(config: &Config) -> Option<Fingerprint> {
     let module = fs::metadata(MODULE).pass_over(MODULE).map(|module| module.ino());
     Some(Fingerprint {
         format: FORMAT,
-        driver_root: config.driver_root.clone(),
+        driver_root: driver_root::of(config).into(),
         kernel_driver,
         listed: procfs::listed(),
         bindings: bound.map(|entry| entry.ino()).chain(module).collect(),

@@ -4,6 +4,7 @@
 mod companions;
 pub mod device_nodes;
 pub mod discovery;
+pub mod driver_root;
 mod fingerprint;
 pub mod modules;
 pub mod mps;
@@ -61,7 +62,7 @@ impl VendorProbe for Nvidia {
             version: cached.discovery.version,
             files: cached.discovery.files,
             control_nodes: nodes.control()?,
-            sockets: daemon_sockets(&config.driver_root),
+            sockets: daemon_sockets(driver_root::of(config)),
             cards: cached.cards,
             failure: cached.discovery.failure,
         };

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use gpushim_config::Config;
 
+use super::driver_root;
 use crate::log::PassOver;
 use crate::state;
 use crate::system::files::modified;
@@ -13,7 +14,7 @@ use crate::system::programs::programs_in;
 
 /// Finds `nvidia-modprobe` or `modprobe`, in the driver's root or else the host's.
 pub fn find_loader(program: &str, config: &Config) -> Option<PathBuf> {
-    let roots = [&config.driver_root, Path::new("/")];
+    let roots = [driver_root::of(config), Path::new("/")];
     let dirs = roots.iter().flat_map(|root| ["usr/bin", "usr/sbin", "sbin"].map(|d| root.join(d)));
     programs_in(dirs, program).next()
 }
