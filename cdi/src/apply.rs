@@ -13,7 +13,8 @@ use crate::bundle::{Document, Env, view};
 use crate::spec::{ContainerEdits, DeviceNode, Hook, HookStage, Mount, NetDevice, NodeType};
 
 /// A hook with no `env` would inherit runc's environment, which by then can be the image's.
-const DEFAULT_HOOK_ENV: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_HOOK_ENV: &str =
+    "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 impl ContainerEdits {
     /// Each device node must already have its type and numbers, as nothing is read from the host.

@@ -9,6 +9,7 @@ mod registry;
 mod spec;
 mod validate;
 
+pub use apply::DEFAULT_HOOK_ENV;
 pub use name::QualifiedName;
 pub use registry::{Problem, Registry, SpecFile};
 pub use spec::{

@@ -18,6 +18,8 @@ use crate::shell::{self, built, wait_until};
 
 /// On a simulated host, this variable holds the name of its model.
 const INSIDE: &str = "SIMNODE";
+/// On a simulated host, this variable holds the real machine's `PATH`.
+pub const REAL_PATH: &str = "SIMNODE_REAL_PATH";
 
 /// Runs `command` on a new host and returns its exit code. The caller must have one thread.
 pub fn run(model: Model, command: &mut Command) -> Result<i32> {
@@ -116,6 +118,7 @@ fn init(model: Model, cgroups: &[Cgroup], command: &mut Command) -> Result<i32> 
         command.env_remove(name);
     }
     command.env(INSIDE, model.name()).env("PATH", host::PATH);
+    command.env(REAL_PATH, std::env::var_os("PATH").unwrap_or_default());
     if let Some(enroot) = shell::on_path("enroot") {
         host::add_enroot(&enroot)?;
     }

@@ -86,10 +86,11 @@ fn without<'a>(list: &[Item<'a>], removed: &[Item<'a>]) -> Vec<Item<'a>> {
     kept
 }
 
-/// The key by which one list entry replaces another: a variable's name, or a path.
+/// The key by which one list entry replaces another: a variable's name, a path, or the name that a
+/// hook's program is called by.
 fn identity(item: &Value) -> Option<&str> {
     match item {
         Value::String(entry) => Some(Env::split(entry).0),
-        _ => item.get("destination").or(item.get("path"))?.as_str(),
+        _ => item.get("destination").or(item.pointer("/args/0")).or(item.get("path"))?.as_str(),
     }
 }

@@ -35,6 +35,7 @@ mod read_only;
 mod refusals;
 mod slurm;
 mod support;
+mod toolkit_hooks;
 mod upgrade;
 mod variables;
 mod verbs;

@@ -4,17 +4,18 @@
 //! user of the result names every field of `Adjustments`. A new field therefore does not compile
 //! until each of them carries it out, refuses it, or says why it does not apply.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use gpushim_cdi::{ContainerEdits, Mount};
 use serde::Serialize;
 
 use crate::container::{Container, kubernetes};
-use crate::plan::Plan;
+use crate::plan::{Plan, toolkit_hooks};
 use crate::wire::driver::DriverMount;
 use crate::wire::hook::Hook;
 use crate::wire::state::{StateLocation, Visibility};
+use crate::wire::toolkit_hook::{self, Task};
 
 /// What will carry the adjustments out. `program` is the `gpushim` binary, which the hooks call.
 #[derive(Clone, Copy)]
@@ -48,6 +49,8 @@ pub struct Adjustments {
     pub visibility: Option<Visibility>,
     pub unset_env: Vec<&'static str>,
     pub drops_toolkit_hook: bool,
+    /// The hooks to put in place of the bundle's, each with its index in its stage.
+    pub replaced_hooks: Vec<(usize, gpushim_cdi::Hook)>,
 }
 
 pub fn lower(plan: &Plan, target: Target) -> Result<Adjustments> {
@@ -60,6 +63,7 @@ pub fn lower(plan: &Plan, target: Target) -> Result<Adjustments> {
         visibility,
         unset,
         drops_toolkit_hook,
+        stands_in_for,
         // These only describe the changes above.
         gpus: _,
         peers: _,
@@ -76,6 +80,7 @@ pub fn lower(plan: &Plan, target: Target) -> Result<Adjustments> {
         visibility: visibility.clone(),
         unset_env: unset.clone(),
         drops_toolkit_hook: *drops_toolkit_hook,
+        replaced_hooks: Vec::new(),
     };
     if let Some(mount) = driver {
         add_driver(&mut adjustments, mount.clone(), target)?;
@@ -85,6 +90,7 @@ pub fn lower(plan: &Plan, target: Target) -> Result<Adjustments> {
         ensure!(interfaces.is_empty(), "only an OCI runtime can attach host interfaces");
         return Ok(adjustments);
     };
+    stand_in(&mut adjustments, stands_in_for, container, program);
     let hooks = &mut adjustments.edits.hooks;
     if !interfaces.is_empty() {
         let (interfaces, owner) = (interfaces.clone(), namespace_owner(container));
@@ -133,5 +139,35 @@ fn namespace_owner(container: &Container) -> Option<String> {
         Some(String::new())
     } else {
         kubernetes::sandbox_id(&container.bundle).map(String::from)
+    }
+}
+
+/// Makes the toolkit's hooks call gpushim's `program` instead of one that is `missing`. Each keeps its
+/// place, because a later hook may need an earlier one's work.
+fn stand_in(
+    adjustments: &mut Adjustments,
+    missing: &[PathBuf],
+    container: &Container,
+    program: &Path,
+) {
+    let hook_name = toolkit_hooks::STAGE;
+    let replacement = |path: &PathBuf, args: &[String]| {
+        if !missing.contains(path) || Task::parse(path, args).is_none() {
+            return None;
+        }
+        // gpushim tells from its first argument which program it is to be.
+        let name = toolkit_hook::name_of(path)?.to_owned();
+        let args = [name].into_iter().chain(args.iter().skip(1).cloned()).collect();
+        let env = vec![gpushim_cdi::DEFAULT_HOOK_ENV.into()];
+        Some(gpushim_cdi::Hook { hook_name, path: program.into(), args, env, timeout: None })
+    };
+    for (index, hook) in container.bundle.hooks.at(hook_name).iter().enumerate() {
+        let new = replacement(&hook.path, &hook.args);
+        adjustments.replaced_hooks.extend(new.map(|new| (index, new)));
+    }
+    for hook in adjustments.edits.hooks.iter_mut().filter(|hook| hook.hook_name == hook_name) {
+        if let Some(new) = replacement(&hook.path, &hook.args) {
+            *hook = gpushim_cdi::Hook { timeout: hook.timeout, ..new };
+        }
     }
 }

@@ -139,6 +139,7 @@ fn print_adjustments(adjustments: &Adjustments) -> Result<()> {
         visibility: _,
         unset_env: _,
         drops_toolkit_hook: _,
+        replaced_hooks: _,
     } = adjustments;
     let nodes = edits.device_nodes.iter().map(|node| node.path.display());
     let mounts = edits.mounts.iter().map(|mount| mount.container_path.display());

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 use gpushim_core::facts::preparation::Preparation;
-use gpushim_core::plan::{Plan, plan};
+use gpushim_core::facts::specs::SpecDevices;
+use gpushim_core::plan::{Plan, plan, toolkit_hooks};
 use gpushim_core::policy::{Admitted, Pod, admit};
 use gpushim_core::request::Request;
 use gpushim_core::start::Start;
@@ -11,9 +12,9 @@ use crate::prepare::prepare;
 use crate::probe::{self, Pending};
 
 /// Plans a container, and changes nothing on the host. `Plan::preparation` lists what a start would
-/// change first. The plan is empty for a container that asks for nothing.
+/// change first.
 pub fn preview(start: &Start) -> Result<Plan> {
-    let Some(admitted) = admitted_request(start)? else { return Ok(Plan::default()) };
+    let Some(admitted) = admitted_request(start)? else { return plan_without_request(start) };
     let facts = probe::facts(start, &admitted, &Pending::default())?;
     let plan = plan(start, &admitted, &facts);
     if facts.preparation.contains(&Preparation::LoadDriver) {
@@ -24,7 +25,7 @@ pub fn preview(start: &Start) -> Result<Plan> {
 
 /// Prepares the host for a container that is about to start, and plans it.
 pub fn prepare_and_plan(start: &Start) -> Result<Plan> {
-    let Some(admitted) = admitted_request(start)? else { return Ok(Plan::default()) };
+    let Some(admitted) = admitted_request(start)? else { return plan_without_request(start) };
     let facts = prepare(start.config, |pending| probe::facts(start, &admitted, pending))?;
     plan(start, &admitted, &facts)
 }
@@ -34,4 +35,12 @@ fn admitted_request(start: &Start) -> Result<Option<Admitted>> {
     tracing::debug!("the request is {request:?}");
     let pod = Pod::of(start, |uid| probe::kubelet::allocations(uid, start.config))?;
     admit(start, request, pod)
+}
+
+/// The plan is empty, unless the engine has applied a CDI spec whose hooks call a toolkit that is gone.
+fn plan_without_request(start: &Start) -> Result<Plan> {
+    let (mut plan, specs) = (Plan::default(), SpecDevices::default());
+    let missing = probe::hooks::missing_toolkit_programs(start.container, &specs);
+    toolkit_hooks::stand_in(&mut plan, start.container, &specs, &missing)?;
+    Ok(plan)
 }

@@ -1,5 +1,5 @@
-//! The `gpushim` program. It is called in three ways: as an OCI runtime with runc's command line, as an
-//! OCI hook of a container that it has edited, and as enroot's hook.
+//! The `gpushim` program. It is called in four ways: as an OCI runtime with runc's command line, as an
+//! OCI hook of a container that it has edited, as enroot's hook, and as a hook of NVIDIA's toolkit.
 
 pub mod command_line;
 mod create;
@@ -9,6 +9,7 @@ mod exec;
 mod hook;
 mod hook_error;
 mod oci_state;
+mod toolkit_cdi_hook;
 mod toolkit_hook;
 
 use std::convert::Infallible;
@@ -29,6 +30,9 @@ pub fn main(args: &[OsString]) -> c_int {
         [_, flag, argument] if flag == wire::hook::FLAG => as_hook(|| hook::run(argument)),
         [_, flag] if flag == enroot::FLAG => as_hook(enroot::run),
         [name, ..] if toolkit::is_hook(name.as_ref()) => as_hook(toolkit_hook::run),
+        [name, ..] if wire::toolkit_hook::name_of(name.as_ref()).is_some() => {
+            as_hook(|| toolkit_cdi_hook::run(args))
+        }
         _ => as_runtime(&CommandLine::parse(args)).map(|never| match never {}),
     };
     match outcome {

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use gpushim_cdi::Hook;
 use gpushim_cdi::bundle::Document;
 use serde_json::value::to_raw_value;
 
@@ -24,6 +25,7 @@ pub fn apply(
         shm_size,
         unset_env,
         drops_toolkit_hook,
+        replaced_hooks,
         // The first process's visibility variable is already among the edits.
         visibility: _,
     } = adjustments;
@@ -42,7 +44,22 @@ pub fn apply(
         let listed = document.list(&["hooks", "prestart"])?;
         listed.retain(|_| hooks.next().is_some_and(|hook| !toolkit::is_hook(&hook.path)));
     }
+    for (index, hook) in replaced_hooks {
+        replace_hook(document, *index, hook)?;
+    }
     edits.apply(document)
+}
+
+/// The hook keeps its timeout.
+fn replace_hook(document: &mut Document, index: usize, hook: &Hook) -> Result<()> {
+    let listed = document.list(&["hooks", hook.hook_name.key()])?;
+    let json = listed.get_mut(index).context("a hook is missing")?;
+    let mut entry = Document::parse(json.get())?;
+    entry.set(&["path"], &hook.path)?;
+    entry.set(&["args"], &hook.args)?;
+    entry.set(&["env"], &hook.env)?;
+    *json = to_raw_value(&entry)?;
+    Ok(())
 }
 
 /// Changes only the `size` option, so that the mount keeps its other fields and its position.

@@ -33,6 +33,7 @@ pub fn render(
         shm_size,
         unset_env,
         drops_toolkit_hook,
+        replaced_hooks,
         // `enroot exec` runs no hook, so gpushim never sees a visibility variable that is set for
         // it.
         visibility: _,
@@ -52,7 +53,10 @@ pub fn render(
         "a CDI device has hooks, netDevices or intelRdt, which enroot cannot carry out; name GPUs by \
          index or UUID instead"
     );
-    ensure!(shm_size.is_none() && !drops_toolkit_hook, "enroot has no bundle to edit");
+    ensure!(
+        shm_size.is_none() && !drops_toolkit_hook && replaced_hooks.is_empty(),
+        "enroot has no bundle to edit"
+    );
     ensure!(
         !env.iter().any(|entry| entry.contains('\n')),
         "enroot cannot set a variable with a line break in it"

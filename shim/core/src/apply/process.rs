@@ -20,6 +20,7 @@ pub fn settings(adjustments: &Adjustments, container: &Container) -> Result<Proc
         driver: _,
         shm_size: _,
         drops_toolkit_hook: _,
+        replaced_hooks: _,
     } = adjustments;
     let ContainerEdits { env, additional_gids, .. } = edits;
     ensure!(unset_env.is_empty(), "gpushim unsets variables only under enroot");

@@ -34,6 +34,7 @@ fn edits_of(plan: &Plan, program: &Path) -> Result<ContainerEdits> {
         visibility,
         unset_env,
         drops_toolkit_hook,
+        replaced_hooks,
     } = lower(plan, Target::Spec { program })?;
     ensure!(
         driver.is_none()
@@ -41,7 +42,8 @@ fn edits_of(plan: &Plan, program: &Path) -> Result<ContainerEdits> {
             && shm_size.is_none()
             && visibility.is_none()
             && unset_env.is_empty()
-            && !drops_toolkit_hook,
+            && !drops_toolkit_hook
+            && replaced_hooks.is_empty(),
         "the plan has changes that a CDI spec cannot express"
     );
     // Given only paths, the engine reads the current device numbers at each start, and makes the

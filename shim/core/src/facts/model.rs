@@ -1,5 +1,7 @@
 //! The facts that were read for one request. A part that the request did not need is `None`.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 use gpushim_cdi::{ContainerEdits, DeviceNode};
 
@@ -15,6 +17,8 @@ pub const UNLIMITED_MEMLOCK: u64 = u64::MAX;
 #[derive(Debug, Default)]
 pub struct Facts {
     pub specs: SpecDevices,
+    /// The programs of NVIDIA's toolkit that a hook calls, and that the host lacks.
+    pub missing_toolkit_programs: Vec<PathBuf>,
     pub gpus: Option<GpuFacts>,
     pub rdma: Option<Fabric>,
     /// The highest memlock limit that the caller can give.

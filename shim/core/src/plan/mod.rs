@@ -16,6 +16,7 @@ mod search_paths;
 mod shared_container;
 mod shm;
 mod specs;
+pub mod toolkit_hooks;
 mod visibility;
 
 use anyhow::{Context, Result};
@@ -34,6 +35,8 @@ pub fn plan(start: &Start, admitted: &Admitted, facts: &Facts) -> Result<Plan> {
     let mut draft = Draft::new(start, admitted, facts);
     specs::add(&mut draft);
     drop_toolkit_hook(&mut draft);
+    let missing = &facts.missing_toolkit_programs;
+    toolkit_hooks::stand_in(&mut draft.plan, start.container, &facts.specs, missing)?;
     let cards = match &facts.gpus {
         Some(gpu_facts) => add_gpus(&mut draft, gpu_facts)?,
         None => add_no_gpu(&mut draft)?,

@@ -1,5 +1,7 @@
 //! The planner's result. `gpushimctl explain --json` prints it.
 
+use std::path::PathBuf;
+
 use gpushim_cdi::ContainerEdits;
 use serde::Serialize;
 
@@ -30,6 +32,8 @@ pub struct Plan {
     pub unset: Vec<&'static str>,
     /// The bundle calls the hook of NVIDIA's toolkit, and this plan does that hook's work.
     pub drops_toolkit_hook: bool,
+    /// The toolkit's programs that the host lacks. The CDI hooks that call them call gpushim instead.
+    pub stands_in_for: Vec<PathBuf>,
     /// What a start must first do to the host.
     pub preparation: Vec<Preparation>,
     pub decisions: Vec<Decision>,
@@ -50,6 +54,7 @@ impl Plan {
             visibility,
             unset,
             drops_toolkit_hook,
+            stands_in_for,
             preparation: _,
             decisions: _,
         } = self;
@@ -61,5 +66,6 @@ impl Plan {
             && visibility.is_none()
             && unset.is_empty()
             && !drops_toolkit_hook
+            && stands_in_for.is_empty()
     }
 }

@@ -13,3 +13,4 @@ pub mod inventory;
 pub mod link;
 pub mod spec;
 pub mod state;
+pub mod toolkit_hook;

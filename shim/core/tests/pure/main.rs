@@ -9,3 +9,4 @@ mod pods;
 mod pool;
 mod rdma;
 mod support;
+mod toolkit_hooks;

@@ -7,6 +7,7 @@ mod driver_files;
 mod engines;
 mod finding;
 mod gpudirect;
+mod hooks;
 mod image;
 mod interfaces;
 mod mps;

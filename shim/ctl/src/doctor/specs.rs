@@ -12,6 +12,7 @@ use gpushim_host::probe::specs::{expected_nodes, fit_to_host};
 use gpushim_host::probe::{Pending, spec_files};
 
 use super::finding::{Finding, problems_or_ok};
+use super::hooks;
 use crate::shell;
 
 pub fn check(config: &Config, driver: Option<&Driver>) -> Vec<Finding> {
@@ -43,8 +44,12 @@ pub fn check(config: &Config, driver: Option<&Driver>) -> Vec<Finding> {
 }
 
 fn check_file(file: &SpecFile, driver: Option<&Driver>, config: &Config) -> Option<Finding> {
-    let reason = why_stale(&file.spec, driver, config)?;
     let (kind, path) = (&file.spec.kind, &file.path);
+    let Some(reason) = why_stale(&file.spec, driver, config) else {
+        let reason = hooks::why_skipped(&file.spec)?;
+        let finding = format!("a hook of {} is skipped, as {reason}", path.display());
+        return Some(Finding::warning("specs", finding, disable_command(path)));
+    };
     let fix = if is_generated(file) && kind.ends_with("/gpu") {
         let dir = shell::quote(path.parent().unwrap_or(path));
         format!("sudo gpushimctl generate --kind {kind} --output {dir}")
@@ -54,7 +59,7 @@ fn check_file(file: &SpecFile, driver: Option<&Driver>, config: &Config) -> Opti
     Some(Finding::fault("specs", format!("{} is stale: {reason}", path.display()), fix))
 }
 
-/// A spec is stale if it was generated for another driver, or names a device that is gone.
+/// A spec is stale if it was generated for another driver, or names a device or a program that is gone.
 fn why_stale(spec: &Spec, driver: Option<&Driver>, config: &Config) -> Option<String> {
     if let Some(driver) = driver
         && let Some(hook) = spec.container_edits.hooks.iter().find(|hook| calls_gpushim(hook))
@@ -74,7 +79,7 @@ fn why_stale(spec: &Spec, driver: Option<&Driver>, config: &Config) -> Option<St
             return Some(format!("{error:#}"));
         }
     }
-    None
+    hooks::why_broken(spec)
 }
 
 fn disable_command(spec: &Path) -> String {

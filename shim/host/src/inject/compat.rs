@@ -1,8 +1,8 @@
 //! CUDA's forward-compatibility libraries. They let an image run on a kernel driver that is older than
 //! the image's CUDA, but they make every CUDA call fail on a driver that they do not support.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::fs;
+use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 
 use elf::endian::AnyEndian;
@@ -13,12 +13,10 @@ use gpushim_core::wire::driver::DriverMount;
 use serde::Deserialize;
 
 use crate::log::PassOver;
+use crate::system::elf::{open_library, parse};
 use crate::system::rootfs::{Root, path_of};
 
 const MAX_FILES: usize = 256;
-const MAX_LIBRARY_BYTES: u64 = 1 << 30;
-/// Only the ELF headers and one note are read, and they are far smaller than this.
-const MAX_READ_BYTES: u64 = 1 << 20;
 
 pub(super) struct Compat {
     dir: PathBuf,
@@ -40,20 +38,20 @@ impl Compat {
 
 /// The image's compat libraries, if they should be used instead of the host's.
 pub(super) fn find(image: &Root, driver: &DriverMount) -> Option<Compat> {
-    driver.compat_dirs.iter().find_map(|dir| {
-        let names = library_names(image, dir)?;
-        let versions = names.iter().filter_map(|name| name.strip_prefix("libcuda.so."));
-        let version = versions.max_by_key(|version| cuda_compat::numbers(version))?.to_owned();
-        let library = image.image_file(&dir.join(format!("libcuda.so.{version}")))?;
-        let file = File::open(path_of(&library)).pass_over("the image's libcuda")?;
-        if !file.metadata().is_ok_and(|metadata| metadata.len() <= MAX_LIBRARY_BYTES) {
-            return None;
-        }
-        // This fails for the empty mount point that another toolkit leaves under the same name.
-        let supported = supported_drivers(file).pass_over("the image's libcuda")?;
-        let fits = cuda_compat::is_preferred(&version, supported.as_deref(), &driver.version);
-        fits.then(|| Compat { dir: dir.clone(), version, names })
-    })
+    driver.compat_dirs.iter().find_map(|dir| find_in(image, dir, &driver.version))
+}
+
+/// The compat libraries in the image's `dir`, if they should be used with that version of the driver.
+pub(super) fn find_in(image: &Root, dir: &Path, driver_version: &str) -> Option<Compat> {
+    let names = library_names(image, dir)?;
+    let versions = names.iter().filter_map(|name| name.strip_prefix("libcuda.so."));
+    let version = versions.max_by_key(|version| cuda_compat::numbers(version))?.to_owned();
+    let library = image.image_file(&dir.join(format!("libcuda.so.{version}")))?;
+    let file = open_library(&path_of(&library)).pass_over("the image's libcuda")?;
+    // This fails for the empty mount point that another toolkit leaves under the same name.
+    let supported = supported_drivers(file).pass_over("the image's libcuda")?;
+    let fits = cuda_compat::is_preferred(&version, supported.as_deref(), driver_version);
+    fits.then(|| Compat { dir: dir.into(), version, names })
 }
 
 fn library_names(image: &Root, dir: &Path) -> Option<Vec<String>> {
@@ -69,7 +67,7 @@ fn library_names(image: &Root, dir: &Path) -> Option<Vec<String>> {
 /// Reads the supported drivers from the ELF note in a forward-compatible `libcuda`. Returns `None` if
 /// there is no such note, and fails if the file is not an ELF file.
 pub fn supported_drivers(library: impl Read + Seek) -> Result<Option<Vec<u32>>, ParseError> {
-    ElfStream::open_stream(LimitedReader(library.take(MAX_READ_BYTES))).map(read_note)
+    parse(library).map(read_note)
 }
 
 fn read_note(mut elf: ElfStream<AnyEndian, impl Read + Seek>) -> Option<Vec<u32>> {
@@ -84,19 +82,4 @@ fn read_note(mut elf: ElfStream<AnyEndian, impl Read + Seek>) -> Option<Vec<u32>
     };
     let json = note.desc.split(|byte| *byte == 0).find(|part| !part.is_empty())?;
     Some(serde_json::from_slice::<Description>(json).ok()?.drivers)
-}
-
-/// A seekable file that allows only a limited number of bytes to be read in total.
-struct LimitedReader<File>(io::Take<File>);
-
-impl<File: Read> Read for LimitedReader<File> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer)
-    }
-}
-
-impl<File: Seek> Seek for LimitedReader<File> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.0.get_mut().seek(to)
-    }
 }

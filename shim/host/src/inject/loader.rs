@@ -26,8 +26,9 @@ pub fn register(
     libraries: &[PathBuf],
 ) -> Result<Option<Overmount>> {
     // Only a later `ldconfig` reads the configuration, so the container can start without it.
-    let is_first_start =
-        configure(image, &driver.dir.join("lib")).pass_over(MAIN_CONFIG) == Some(true);
+    let is_first_start = configure(image, DRIVER_CONFIG, &[&driver.dir.join("lib")])
+        .pass_over(MAIN_CONFIG)
+        == Some(true);
     // Listing a directory of many layers is slow, and only an earlier start can have left a temporary
     // file there.
     if !is_first_start {
@@ -62,45 +63,43 @@ fn is_in_driver_dir(path: &[u8]) -> bool {
         .any(|dir| path.strip_prefix(dir.as_bytes()).is_some_and(|rest| rest.starts_with(b"/")))
 }
 
-/// Makes `lib` the first directory that `ldconfig` searches. Returns true if this has added
-/// `DRIVER_CONFIG` to the image.
-fn configure(image: &Root, lib: &Path) -> Result<bool> {
+/// Lists `dirs` in the file `config`, so that `ldconfig` searches them first. Returns true if this has
+/// added `config` to the image.
+pub(super) fn configure(image: &Root, config: &str, dirs: &[&Path]) -> Result<bool> {
     let main = image.read_image_file(MAIN_CONFIG.as_ref(), MAX_CONFIG_BYTES)?;
     if main.is_none() && image.image_file("/sbin/ldconfig".as_ref()).is_none() {
         return Ok(false);
     }
-    let wanted = [lib.as_os_str().as_bytes(), b"\n"].concat();
-    let old = image
-        .read_image_file(DRIVER_CONFIG.as_ref(), MAX_CONFIG_BYTES)
-        .pass_over(DRIVER_CONFIG)
-        .flatten();
+    let wanted: Vec<u8> =
+        dirs.iter().flat_map(|dir| [dir.as_os_str().as_bytes(), b"\n"].concat()).collect();
+    let old = image.read_image_file(config.as_ref(), MAX_CONFIG_BYTES).pass_over(config).flatten();
     if old.as_ref() != Some(&wanted) {
         sweep_in(image, "/etc/ld.so.conf.d");
-        write_into(image, DRIVER_CONFIG.as_ref(), &wanted)?;
+        write_into(image, config.as_ref(), &wanted)?;
     }
     let main = main.unwrap_or_default();
-    if !starts_with_driver_config(&main) {
-        let include = format!("include {DRIVER_CONFIG}\n");
+    if !starts_with_config(&main, config) {
+        let include = format!("include {config}\n");
         write_into(image, MAIN_CONFIG.as_ref(), &[include.as_bytes(), &main].concat())?;
     }
     Ok(old.is_none())
 }
 
 /// This is true of Debian's and Red Hat's `ld.so.conf`, which start by including `ld.so.conf.d`.
-fn starts_with_driver_config(main: &[u8]) -> bool {
+fn starts_with_config(main: &[u8], config: &str) -> bool {
     let mut lines = main.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii);
     let first = lines.find(|line| !line.is_empty() && !line.starts_with(b"#")).unwrap_or_default();
     first.starts_with(b"include")
-        && (first.ends_with(b"ld.so.conf.d/*.conf") || first.ends_with(DRIVER_CONFIG.as_bytes()))
+        && (first.ends_with(b"ld.so.conf.d/*.conf") || first.ends_with(config.as_bytes()))
 }
 
-fn sweep_in(image: &Root, dir: &str) {
+pub(super) fn sweep_in(image: &Root, dir: &str) {
     if let Some(dir) = image.image_dir(dir.as_ref()).pass_over(format_args!("the image's {dir}")) {
         sweep(&path_of(&dir));
     }
 }
 
-fn write_into(image: &Root, path: &Path, content: &[u8]) -> Result<()> {
+pub(super) fn write_into(image: &Root, path: &Path, content: &[u8]) -> Result<()> {
     let (dir, name) = path.parent().zip(path.file_name()).context("the path has no directory")?;
     let dir = image.image_dir_or_create(dir)?;
     Ok(replace(&path_of(&dir).join(name), content, Access::PUBLIC)?)

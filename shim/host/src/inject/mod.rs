@@ -13,3 +13,4 @@ mod loader;
 mod overmount;
 mod parallel;
 pub mod runtime;
+pub mod toolkit;

@@ -4,6 +4,7 @@
 mod amd;
 mod drm;
 pub mod gpus;
+pub mod hooks;
 pub mod kubelet;
 pub mod network;
 pub mod nvidia;
@@ -32,7 +33,8 @@ use crate::system::privileges::memlock_ceiling;
 pub fn facts(start: &Start, admitted: &Admitted, pending: &Pending) -> Result<Facts> {
     let specs = specs::read(admitted.request(), start.config, pending)?;
     let needs = admitted.needs(start, specs.vendor());
-    let mut facts = Facts { specs, ..Facts::default() };
+    let missing_toolkit_programs = hooks::missing_toolkit_programs(start.container, &specs);
+    let mut facts = Facts { specs, missing_toolkit_programs, ..Facts::default() };
     if let Some(gpu_needs) = &needs.gpus {
         facts.gpus = Some(gpu_facts(start, gpu_needs, needs.for_every_task, pending)?);
     }

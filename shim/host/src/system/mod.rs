@@ -1,6 +1,7 @@
 //! Thin helpers over the operating system, which know nothing of GPUs or of gpushim's formats.
 
 pub mod device_node;
+pub mod elf;
 pub mod files;
 pub mod lock;
 pub mod netns;
