@@ -38,6 +38,7 @@ lenient! {
     }
     Root {
         path: PathBuf,
+        readonly: bool,
     }
     Process {
         capabilities: Capabilities,

@@ -12,8 +12,8 @@ use serde::Serialize;
 
 use crate::container::{Container, kubernetes};
 use crate::plan::{Plan, toolkit_hooks};
-use crate::wire::driver::DriverMount;
-use crate::wire::hook::Hook;
+use crate::wire::driver::{DriverMount, RootWrites, SOCKETS};
+use crate::wire::hook::{Hook, Layer};
 use crate::wire::state::{StateLocation, Visibility};
 use crate::wire::toolkit_hook::{self, Task};
 
@@ -97,20 +97,26 @@ pub fn lower(plan: &Plan, target: Target) -> Result<Adjustments> {
         hooks.push(Hook::Attach { state: state.clone(), interfaces, owner }.to_cdi(program)?);
     }
     if !plan.changes_nothing() {
-        let release = Hook::Release { state: state.clone(), interfaces: !interfaces.is_empty() };
+        let layer = driver.as_ref().and_then(|driver| layer_to_clean(driver, edits, container));
+        let release =
+            Hook::Release { state: state.clone(), interfaces: !interfaces.is_empty(), layer };
         hooks.push(release.to_cdi(program)?);
     }
     Ok(adjustments)
 }
 
-/// Under a runtime, the driver's directory is a tmpfs that a hook fills.
+/// Under a runtime, the driver's directory is one mount, which a hook completes.
 fn add_driver(adjustments: &mut Adjustments, mount: DriverMount, target: Target) -> Result<()> {
-    let tmpfs = Mount {
-        host_path: "tmpfs".into(),
+    let (source, fs_type, options) = match &mount.store {
+        Some(store) => (store.as_path(), "bind", &["bind", "ro", "nosuid", "nodev", "private"][..]),
+        None => (Path::new("tmpfs"), "tmpfs", &["nosuid", "nodev", "mode=755", "size=64m"][..]),
+    };
+    let directory = Mount {
+        host_path: source.into(),
         container_path: mount.dir.clone(),
-        options: ["nosuid", "nodev", "mode=755", "size=64m"].map(String::from).into(),
-        fs_type: Some("tmpfs".into()),
-        ..Mount::default()
+        options: options.iter().map(ToString::to_string).collect(),
+        fs_type: Some(fs_type.into()),
+        never_idmapped: true,
     };
     let (hook, program) = match target {
         Target::Enroot => {
@@ -127,9 +133,26 @@ fn add_driver(adjustments: &mut Adjustments, mount: DriverMount, target: Target)
             (Hook::DriverInBundle { root: container.root.clone(), config: config.into() }, program)
         }
     };
-    adjustments.edits.mounts.push(tmpfs);
+    adjustments.edits.mounts.push(directory);
     adjustments.edits.hooks.push(hook.to_cdi(program)?);
     Ok(())
+}
+
+fn layer_to_clean(
+    driver: &DriverMount,
+    edits: &ContainerEdits,
+    container: &Container,
+) -> Option<Layer> {
+    if driver.writes != RootWrites::UntilStop {
+        return None;
+    }
+    let mut mount_points = vec![driver.dir.clone()];
+    for socket in SOCKETS.map(Path::new) {
+        if edits.mounts.iter().any(|mount| mount.container_path == socket) {
+            mount_points.extend(socket.ancestors().take(2).map(PathBuf::from));
+        }
+    }
+    Some(Layer { root: container.root.clone(), mount_points })
 }
 
 /// The `owner` field of `Hook::Attach`.

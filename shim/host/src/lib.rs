@@ -7,6 +7,7 @@
 pub mod bundle;
 pub mod caller;
 pub mod config;
+pub mod driver_store;
 pub mod inject;
 pub mod log;
 pub mod net;

@@ -1,5 +1,5 @@
-//! The changes to the host that a container needs before it starts: loading modules, and creating
-//! device nodes and their links. Commands that only report never come here.
+//! The changes to the host that a container needs before it starts: loading modules, storing the
+//! driver, and creating device nodes and their links. Commands that only report never come here.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -19,6 +19,7 @@ use crate::log::PassOver;
 use crate::probe::Pending;
 use crate::probe::gpus::probe_of;
 use crate::probe::nvidia::device_nodes::Majors;
+use crate::probe::nvidia::discovery;
 use crate::probe::nvidia::modules::{find_loader, modeset_marker};
 use crate::system::files::create_dir;
 use crate::system::replace::temporary_files;
@@ -76,6 +77,7 @@ fn carry_out(step: &Preparation, config: &Config) -> Result<()> {
             Ok(fs::write(marker, "")?)
         }
         Preparation::CreateDeviceNode(wanted) => create_or_load(wanted, config),
+        Preparation::StoreDriver => discovery::store_driver(config),
     }
 }
 

@@ -122,6 +122,7 @@ fn write_plan(
             runtime_root: line.root.map(absolute).transpose()?,
             decisions: plan.decisions.clone(),
             config: config.clone(),
+            root: Some(container.root.clone()),
             process: apply::process::settings(&adjustments, container)?,
         })?;
         bundle.save(document).inspect_err(|_| store.remove(id))?;

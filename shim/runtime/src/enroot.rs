@@ -54,7 +54,7 @@ pub fn run() -> Result<()> {
             render(lower(&plan, Target::Enroot)?, &container, &environ, Path::is_dir)?;
         fs::create_dir(&staging).with_context(|| format!("cannot make {}", staging.display()))?;
         if let Some(driver) = driver {
-            inject::enroot::install(&root, &staging, driver, &mut fstab)?;
+            inject::enroot::install(&root, &staging, &driver, &mut fstab)?;
         }
         append_lines(&mounts_file, &fstab.0).with_context(|| cannot_write(&mounts_file))?;
         fs::write(&environ_file, environ).with_context(|| cannot_write(&environ_file))?;

@@ -6,13 +6,16 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use gpushim_cdi::bundle::Document;
+use gpushim_core::plan::root::allowed_writes;
 use gpushim_core::wire::driver::DriverMount;
 use gpushim_core::wire::hook::{DRIVER_FIELD, Hook};
 use gpushim_host::bundle::read_config;
 use gpushim_host::inject::runtime::install;
+use gpushim_host::inject::undo;
 use gpushim_host::log::PassOver;
 use gpushim_host::net::Ledger;
-use gpushim_host::state::ContainerStore;
+use gpushim_host::state::{self, ContainerStore};
+use gpushim_host::{driver_store, probe};
 use nix::libc::{S_IFIFO, S_IFMT};
 use nix::sys::stat::fstat;
 
@@ -37,11 +40,15 @@ fn is_called_by_runc() -> bool {
 
 fn carry_out(hook: Hook) -> Result<()> {
     match hook {
-        Hook::Driver { root: Some(root), mount } => install(&root, mount),
-        // Only the hook in a generated CDI spec has no root.
-        Hook::Driver { root: None, mount } => install(&OciState::read()?.container()?.root, mount)
-            .context("if the driver has changed, run `gpushimctl generate` again"),
-        Hook::DriverInBundle { root, config } => install(&root, driver_in(&config)?),
+        Hook::Driver { root: Some(root), mount } => install(&root, &mount),
+        // Only the hook in a generated CDI spec has no root. It is the first to see the container.
+        Hook::Driver { root: None, mut mount } => {
+            let container = OciState::read()?.container()?;
+            mount.writes = allowed_writes(&container, &probe::root::read(&container), false);
+            install(&container.root, &mount)
+                .context("if the driver has changed, run `gpushimctl generate` again")
+        }
+        Hook::DriverInBundle { root, config } => install(&root, &driver_in(&config)?),
         Hook::Attach { state, interfaces, owner } => {
             let OciState { id, pid, .. } = OciState::read()?;
             let namespace = format!("/proc/{}/ns/net", pid.context("the state has no pid")?);
@@ -52,11 +59,20 @@ fn carry_out(hook: Hook) -> Result<()> {
                 owner.as_deref(),
             )
         }
-        Hook::Release { state, interfaces } => {
+        Hook::Release { state, interfaces, layer } => {
             let id = OciState::read()?.id;
             let store = ContainerStore { location: state };
             store.remove(&id);
             store.remove_abandoned(&id);
+            // An overlay that a user has mounted can be the root of several containers.
+            if let Some(layer) = layer.filter(|layer| !store.any_runs_on(&layer.root)) {
+                undo::remove_additions(&layer).pass_over("cannot clean the container's layer");
+            }
+            if store.location.state_dir == Path::new(state::HOST_DIR)
+                && let Some(loaded) = probe::nvidia::procfs::version()
+            {
+                driver_store::remove_unused(Some(&loaded));
+            }
             if interfaces {
                 let location = &store.location;
                 Ledger::open(&location.state_dir)?.release(Some(&location.key(&id)))?;

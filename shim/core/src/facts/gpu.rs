@@ -1,6 +1,7 @@
 //! One vendor's GPUs and driver.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use gpushim_cdi::{DeviceNode, Mount};
@@ -37,6 +38,10 @@ pub struct Gpu {
 pub struct Driver {
     pub version: String,
     pub files: DriverFiles,
+    /// The stored copy of the driver that `files` are in, if there is one.
+    pub store: Option<PathBuf>,
+    /// Only the stored copy still has this version's files.
+    pub is_uninstalled: bool,
     pub control_nodes: Vec<DeviceNode>,
     /// The sockets of those of the driver's daemons that are running.
     pub sockets: Vec<Mount>,

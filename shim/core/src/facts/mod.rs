@@ -8,6 +8,7 @@ pub mod numbering;
 pub mod pci;
 pub mod preparation;
 pub mod rdma;
+pub mod root;
 pub mod specs;
 pub mod topology;
 

@@ -9,6 +9,7 @@ use super::gpu::Inventory;
 use super::network::Network;
 use super::preparation::Preparation;
 use super::rdma::Fabric;
+use super::root::RootFacts;
 use super::specs::SpecDevices;
 
 /// The value of `RLIM_INFINITY`.
@@ -33,8 +34,7 @@ pub struct Facts {
 #[derive(Debug)]
 pub struct GpuFacts {
     pub inventory: Inventory,
-    /// The container's root filesystem cannot be written, even before the container starts.
-    pub root_is_read_only: bool,
+    pub root: RootFacts,
     /// The device nodes of every GPU, whether or not the caller can open them. They are read only for
     /// a container that several tasks share.
     pub every_gpu_node: Option<Vec<DeviceNode>>,

@@ -16,6 +16,8 @@ pub enum Preparation {
     /// The kernel creates none of NVIDIA's device nodes. An existing one keeps its old major when the
     /// module is loaded again with a new one, and must then be replaced.
     CreateDeviceNode(WantedNode),
+    /// The stored copy lets a container get the driver with one mount, and outlasts a package upgrade.
+    StoreDriver,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -38,6 +40,7 @@ impl fmt::Display for Preparation {
             Self::LoadDriver => f.write_str("load the nvidia module"),
             Self::LoadModeset => f.write_str("load the nvidia-modeset module, if there is one"),
             Self::CreateDeviceNode(node) => write!(f, "create {}", node.path.display()),
+            Self::StoreDriver => f.write_str("store the driver's files in /var/lib/gpushim"),
         }
     }
 }

@@ -1,17 +1,16 @@
 //! The parts of the driver that a container gets: its files, and the device nodes that belong to no
 //! single GPU.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 
 use super::draft::Draft;
-use super::search_paths;
+use super::{root, search_paths};
 use crate::facts::GpuFacts;
 use crate::facts::gpu::{Driver, Gpu, GpuSet};
-use crate::wire::driver::{DIR_IN_DEV, DIR_IN_ROOT, DIRS, DriverMount};
-
-const USUAL_COMPAT_DIR: &str = "/usr/local/cuda/compat";
+use crate::vendor::cuda_compat;
+use crate::wire::driver::{DIR_IN_DEV, DriverMount, RootWrites, is_in_driver_dir};
 
 pub fn add(draft: &mut Draft, facts: &GpuFacts, own: &GpuSet) -> Result<()> {
     let inventory = &facts.inventory;
@@ -32,7 +31,9 @@ pub fn add(draft: &mut Draft, facts: &GpuFacts, own: &GpuSet) -> Result<()> {
         draft.note("driver", format!("not added, as {} is mounted already", path.display()));
         return Ok(());
     }
-    draft.mount(&driver.sockets);
+    // enroot calls no hook when its container stops.
+    let writes = root::allowed_writes(draft.container, &facts.root, !draft.start.caller.is_enroot);
+    add_sockets(draft, driver, writes);
 
     let own: Vec<&Gpu> = own.iter().map(|gpu| &inventory.gpus[*gpu]).collect();
     // A container with no own GPU may end up using any of them.
@@ -41,8 +42,10 @@ pub fn add(draft: &mut Draft, facts: &GpuFacts, own: &GpuSet) -> Result<()> {
     } else {
         generic_mount(driver, own.iter().copied())
     };
+    mount.writes = writes;
+    mount.dir = root::driver_dir(draft.container, &facts.root, writes).into();
     fit_to_container(draft, &mut mount, &own);
-    search_paths::set(draft, &mut mount, facts.root_is_read_only);
+    search_paths::set(draft, &mut mount);
     draft.plan.driver = Some(mount);
     Ok(())
 }
@@ -54,33 +57,56 @@ pub fn generic_mount<'a>(driver: &Driver, gpus: impl IntoIterator<Item = &'a Gpu
     let has_consumer_card = gpus.into_iter().any(is_consumer);
     DriverMount {
         dir: DIR_IN_DEV.into(),
+        store: driver.store.clone(),
+        writes: RootWrites::Permanent,
+        search_dirs: Vec::new(),
         version: driver.version.clone(),
         files: driver.files.clone(),
         gpu_mask: None,
-        compat_dirs: if has_consumer_card { Vec::new() } else { vec![USUAL_COMPAT_DIR.into()] },
+        compat_dirs: if has_consumer_card {
+            Vec::new()
+        } else {
+            vec![cuda_compat::USUAL_DIR.into()]
+        },
         dri_links: Vec::new(),
         on_library_path: false,
     }
 }
 
-/// The mount point of a driver that the user, a CDI spec or an outer gpushim has already mounted.
+/// The mount point of a driver that the user, a CDI spec or an outer gpushim has already mounted. One
+/// library alone is not a driver.
 fn mounted_driver(draft: &Draft, driver: &Driver) -> Option<PathBuf> {
-    let versioned = format!("libcuda.so.{}", driver.version);
-    let is_driver = |path: &&Path| {
-        let is_substitute = path.iter().any(|dir| dir == "stubs" || dir == "compat");
-        DIRS.iter().any(|dir| *path == Path::new(dir))
-            || path.ends_with(&versioned)
-            || (path.ends_with("libcuda.so.1") && !is_substitute)
+    let library = |stem: &str| {
+        let names = [format!("{stem}.so.1"), format!("{stem}.so.{}", driver.version)];
+        draft.mount_points().find(|path| {
+            let is_substitute = path.iter().any(|dir| dir == "stubs" || dir == "compat");
+            !is_substitute && names.iter().any(|name| path.ends_with(name))
+        })
     };
-    draft.mount_points().find(is_driver).map(PathBuf::from)
+    let whole_dir = draft.mount_points().find(|path| is_in_driver_dir(path));
+    whole_dir.or(library("libnvidia-ml").and(library("libcuda"))).map(PathBuf::from)
+}
+
+/// The runtime would create a socket's mount point in the root, unless that is in another mount.
+fn add_sockets(draft: &mut Draft, driver: &Driver, writes: RootWrites) {
+    for socket in &driver.sockets {
+        let path = &socket.container_path;
+        if writes == RootWrites::None && !draft.mount_points().any(|mount| path.starts_with(mount))
+        {
+            let reason = "the root must not be written to; mount a tmpfs on /run to get the socket";
+            draft.warn(format!("no {}", path.display()), reason);
+        } else {
+            draft.mount([socket]);
+        }
+    }
 }
 
 fn fit_to_container(draft: &mut Draft, mount: &mut DriverMount, own: &[&Gpu]) {
-    // The same enroot image can be started with and without a private /dev. It has only one loader
-    // cache, so the driver must be in the same place both times.
-    if !draft.container.has_private_dev() || draft.start.caller.is_enroot {
-        mount.dir = DIR_IN_ROOT.into();
-    } else if !draft.mount_points().any(|path| path.starts_with("/dev/dri")) {
+    // Links are made only in a /dev that is the container's alone, and that exists when the hook runs.
+    if draft.container.has_private_dev()
+        && !draft.start.caller.is_enroot
+        && !draft.mount_points().any(|path| path.starts_with("/dev/dri"))
+    {
         mount.dri_links = own.iter().flat_map(|gpu| dri_links(gpu)).collect();
     }
     let files = &mount.files;
@@ -98,6 +124,14 @@ fn fit_to_container(draft: &mut Draft, mount: &mut DriverMount, own: &[&Gpu]) {
             mount.dir.display()
         ),
     );
+    let effect = match mount.writes {
+        RootWrites::UntilStop => {
+            "gets links to the driver, which are removed when the container stops"
+        }
+        RootWrites::Permanent => "may be shared, so it gets only links to the driver that can stay",
+        RootWrites::None => "is not written to",
+    };
+    draft.note("the root filesystem", effect);
 }
 
 fn dri_links(gpu: &Gpu) -> impl Iterator<Item = (String, String)> {

@@ -12,6 +12,7 @@ pub mod pairing;
 mod peers;
 pub mod pool;
 mod rdma;
+pub mod root;
 mod search_paths;
 mod shared_container;
 mod shm;

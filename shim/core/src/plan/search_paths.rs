@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use super::draft::Draft;
 use crate::loader_cache;
-use crate::wire::driver::{DriverMount, data_path};
+use crate::wire::driver::{DriverMount, RootWrites, data_path};
 
 const MAX_COMPAT_DIRS: usize = 8;
+const MAX_SEARCH_DIRS: usize = 64;
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// For each graphics loader: the directory of its vendor files, the variable that names more of them,
 /// and the default that must be repeated because the variable replaces it.
@@ -20,14 +22,17 @@ const LOADER_VARIABLES: [(&str, &str, &str); 4] = [
 /// The driver hook normally registers the driver in the image's files. This sets search-path
 /// variables instead where the hook cannot write, or where the image's `LD_LIBRARY_PATH` would put
 /// its compat libraries first.
-pub fn set(draft: &mut Draft, mount: &mut DriverMount, root_is_read_only: bool) {
+pub fn set(draft: &mut Draft, mount: &mut DriverMount) {
+    let is_never_written = mount.writes == RootWrites::None;
     let mounts = &draft.container.bundle.mounts;
     let is_unwritable = |path: &str| {
-        root_is_read_only || mounts.iter().any(|m| Path::new(path).starts_with(&m.destination))
+        is_never_written || mounts.iter().any(|m| Path::new(path).starts_with(&m.destination))
     };
     let dir = mount.dir.display().to_string();
-    // A container with no PATH uses the default one, which finds the hook's links in /usr/bin.
-    if let Some(path) = draft.env("PATH") {
+    // A container with no PATH uses the default one. That finds the programs in /usr/bin, if the hook
+    // can put them there.
+    let default_path = is_never_written.then(|| DEFAULT_PATH.into());
+    if let Some(path) = draft.env("PATH").or(default_path) {
         set_joined(draft, "PATH", [&path, &format!("{dir}/bin")], "for nvidia-smi");
     }
 
@@ -35,6 +40,8 @@ pub fn set(draft: &mut Draft, mount: &mut DriverMount, root_is_read_only: bool) 
     let library_path = draft.env("LD_LIBRARY_PATH").unwrap_or_default();
     let compat_dirs: Vec<_> =
         library_path.split(':').filter(|dir| is_compat_dir(dir)).take(MAX_COMPAT_DIRS).collect();
+    let others = library_path.split(':').filter(|dir| dir.starts_with('/') && !is_compat_dir(dir));
+    mount.search_dirs = others.take(MAX_SEARCH_DIRS).map(PathBuf::from).collect();
     mount.on_library_path = !compat_dirs.is_empty() || is_unwritable(loader_cache::PATH);
     if !compat_dirs.is_empty() {
         // The list is empty on a card that cannot use compat libraries, and must stay so.

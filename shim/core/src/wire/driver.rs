@@ -4,14 +4,53 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// The usual place of the driver in a container. Engines mount a tmpfs on `/dev`, so a directory
-/// there can be made on a read-only root, leaves nothing in the image, and cannot be redirected by
-/// the image's symbolic links.
+/// The usual place of the driver's directory in a container.
+pub const DIR_IN_LIB: &str = "/usr/lib/gpushim";
+/// Its place if the root cannot take that mount point. Engines mount a tmpfs on `/dev`, so a directory
+/// there needs no write to the root, and cannot be redirected by the image's symbolic links.
 pub const DIR_IN_DEV: &str = "/dev/gpushim";
-/// The place of the driver in a container that shares the host's `/dev`.
+/// Its place if the container has no tmpfs either.
 pub const DIR_IN_ROOT: &str = "/.gpushim";
-/// An image that was committed from a container can hold links to either place.
-pub const DIRS: [&str; 2] = [DIR_IN_DEV, DIR_IN_ROOT];
+
+/// The places that an image's links and loader settings may name.
+pub const DIRS: [&str; 3] = [DIR_IN_LIB, DIR_IN_DEV, DIR_IN_ROOT];
+
+/// The subdirectory with the libraries' files.
+pub const FILES_DIR: &str = "files";
+/// The subdirectory with a symbolic link for each name of a library.
+pub const LIB_DIR: &str = "lib";
+pub const BIN_DIR: &str = "bin";
+/// The subdirectory for what differs between containers.
+pub const CONTAINER_DIR: &str = "container";
+
+/// The sockets of the driver's daemons.
+pub const SOCKETS: [&str; 2] =
+    ["/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket"];
+
+/// Whether `path` is at or below any place that the driver's directory can have in a container.
+pub fn is_in_driver_dir(path: &Path) -> bool {
+    path.starts_with(DIR_IN_LIB)
+        || path.starts_with(DIR_IN_DEV)
+        || path.iter().any(|name| name == ".gpushim")
+}
+
+/// What may be written to a container's root filesystem.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum RootWrites {
+    /// The root is this container's layer. The additions are removed when the container stops.
+    UntilStop,
+    /// Other containers may share the root, so only additions that can stay for good are made.
+    #[default]
+    Permanent,
+    None,
+}
+
+impl RootWrites {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct DriverFiles {
@@ -49,8 +88,16 @@ impl DriverFiles {
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DriverMount {
-    /// One of `DIRS`.
     pub dir: PathBuf,
+    /// The host's stored copy of the driver, which is mounted on `dir`. Without one, `dir` is a tmpfs in
+    /// which each file is mounted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub store: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "RootWrites::is_default")]
+    pub writes: RootWrites,
+    /// The directories on the container's `LD_LIBRARY_PATH`, in which the image may have its own driver.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub search_dirs: Vec<PathBuf>,
     pub version: String,
     pub files: DriverFiles,
     /// The GPUs that EGL and Vulkan should list, as one bit for each minor.
@@ -66,4 +113,13 @@ pub struct DriverMount {
 /// Where the driver's directory keeps the data file that programs look for at `path`.
 pub fn data_path(path: &Path) -> PathBuf {
     Path::new("root").join(path.strip_prefix("/").unwrap_or(path))
+}
+
+impl DriverMount {
+    /// Whether a link or a cache entry that an earlier start left, and that leads to `path`, may make way
+    /// for this start's. In a shared root, a container with the driver in its usual place may need it.
+    pub fn may_replace(&self, path: &Path) -> bool {
+        let is_needed = path.starts_with(DIR_IN_LIB) && self.dir != Path::new(DIR_IN_LIB);
+        is_in_driver_dir(path) && (self.writes == RootWrites::UntilStop || !is_needed)
+    }
 }

@@ -39,12 +39,23 @@ pub enum Hook {
         /// is unknown.
         owner: Option<String>,
     },
-    /// Removes the container's state after it stops, and releases its links if it had any.
+    /// Removes the container's state after it stops, releases its links, and cleans its layer.
     Release {
         #[serde(rename = "records")]
         state: StateLocation,
         interfaces: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        layer: Option<Layer>,
     },
+}
+
+/// A container's root filesystem from which the driver is to be removed after the container stops.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Layer {
+    pub root: PathBuf,
+    /// The paths that the runtime creates in it for the driver's mounts.
+    pub mount_points: Vec<PathBuf>,
 }
 
 impl Hook {

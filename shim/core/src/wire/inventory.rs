@@ -18,7 +18,7 @@ pub const QUERY_COMMAND: &str = "query-driver";
 #[derive(Deserialize, Serialize)]
 pub struct CachedDiscovery {
     pub fingerprint: Fingerprint,
-    /// The modification time of each of `Discovery::watched`.
+    /// The modification time of each of `Discovery::watched`, and then of the stored copy.
     pub watched_times: Vec<Option<SystemTime>>,
     pub discovered_at: SystemTime,
     /// Set for a discovery that may be incomplete, and so is repeated soon.
@@ -26,6 +26,17 @@ pub struct CachedDiscovery {
     /// The GPUs that the kernel lists and the module's options do not exclude, in PCI order.
     pub cards: Vec<PciAddress>,
     pub discovery: Discovery,
+    pub stored: Option<StoredDriver>,
+    /// From when a start should bring the stored copy up to date. It is `None` once one has.
+    pub store_after: Option<SystemTime>,
+}
+
+/// The host's complete copy of the driver, which containers mount.
+#[derive(Deserialize, Serialize)]
+pub struct StoredDriver {
+    pub dir: PathBuf,
+    /// Their paths are inside `dir`.
+    pub files: DriverFiles,
 }
 
 /// Facts about the driver that are cheap to read, and that change when a discovery becomes stale.
@@ -51,6 +62,9 @@ pub struct Discovery {
     /// In PCI order. A GPU that has MIG devices is replaced by them.
     pub gpus: Vec<GpuInfo>,
     pub files: DriverFiles,
+    /// The host no longer has this version's files, usually because of a package upgrade. Only its stored
+    /// copy is left, and `files` is empty.
+    pub is_uninstalled: bool,
     /// Directories that change when a part of the driver is installed or removed.
     pub watched: Vec<PathBuf>,
     /// Why a GPU is left out, if one has failed.

@@ -9,6 +9,7 @@ pub mod decision;
 pub mod driver;
 pub mod hash;
 pub mod hook;
+pub mod image;
 pub mod inventory;
 pub mod link;
 pub mod spec;

@@ -24,6 +24,9 @@ pub struct ContainerState {
     pub decisions: Vec<Decision>,
     /// The path of the container's `config.json`.
     pub config: PathBuf,
+    /// The root filesystem. Earlier releases did not store it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<PathBuf>,
     #[serde(flatten)]
     pub process: ProcessSettings,
 }

@@ -49,7 +49,7 @@ fn a_bundle_gets_its_hooks_and_loses_the_toolkits() -> Result<()> {
 
     let edited = edited_bundle(&scenario)?;
     assert_eq!(edited["hooks"]["prestart"], json!([{ "path": "/network" }]));
-    assert_eq!(edited["io.gpushim.driver"]["dir"], "/dev/gpushim");
+    assert_eq!(edited["io.gpushim.driver"]["dir"], "/usr/lib/gpushim");
     assert_eq!(edited["mounts"][1]["options"], json!(["size=50%"]));
     Ok(())
 }

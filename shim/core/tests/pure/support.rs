@@ -10,6 +10,7 @@ use gpushim_core::facts::gpu::{Driver, Gpu, Inventory};
 use gpushim_core::facts::network::{Interface, Namespace, Network};
 use gpushim_core::facts::pci::PciPath;
 use gpushim_core::facts::rdma::{Fabric, LinkLayer, Port, RdmaDevice};
+use gpushim_core::facts::root::RootFacts;
 use gpushim_core::facts::specs::{SpecDevice, SpecDevices};
 use gpushim_core::facts::{Facts, GpuFacts, UNLIMITED_MEMLOCK};
 use gpushim_core::plan::{Plan, plan};
@@ -101,6 +102,7 @@ pub struct Scenario {
     pub spec_nodes: Vec<DeviceNode>,
     pub checkpoint: Vec<PluginAllocation>,
     pub scheduler_allocates_gpus: bool,
+    pub root: RootFacts,
     pub config: Config,
     pub caller: Caller,
     pub bundle: Value,
@@ -115,6 +117,12 @@ impl Scenario {
             spec_nodes: Vec::new(),
             checkpoint: Vec::new(),
             scheduler_allocates_gpus: true,
+            root: RootFacts {
+                is_writable: true,
+                is_hosts_root: false,
+                is_overlay: true,
+                has_plain_lib_dir: true,
+            },
             config: Config::default(),
             caller: Caller::default(),
             bundle: json!({
@@ -217,7 +225,7 @@ impl Scenario {
                 scheduler_allocates_gpus: gpu_needs
                     .scheduler_config
                     .map(|_| self.scheduler_allocates_gpus),
-                root_is_read_only: false,
+                root: self.root,
                 companions: None,
                 mps: None,
                 inventory,

@@ -31,6 +31,15 @@ pub fn check(config: &Config) -> (Option<Driver>, Vec<Finding>) {
         Ok(Inventory { gpus, driver: Some(driver), .. }) => {
             let finding = match &driver.failure {
                 Some(failure) => Finding::fault("driver", failure, REDISCOVER),
+                None if driver.is_uninstalled => Finding::warning(
+                    "driver",
+                    format!(
+                        "{} is loaded, but its files were upgraded or removed; containers use gpushim's \
+                         stored copy, and a reboot is due",
+                        driver.version
+                    ),
+                    "sudo reboot",
+                ),
                 None => Finding::ok(
                     "driver",
                     format!("{}, with {} GPUs that this user can open", driver.version, gpus.len()),
@@ -93,7 +102,7 @@ fn missing_device_nodes(config: &Config) -> Option<Finding> {
 fn check_pending_nodes(pending: &Pending, config: &Config) -> Finding {
     let wanted = pending.steps().into_iter().filter_map(|step| match step {
         Preparation::CreateDeviceNode(node) => Some(node),
-        Preparation::LoadDriver | Preparation::LoadModeset => None,
+        Preparation::LoadDriver | Preparation::LoadModeset | Preparation::StoreDriver => None,
     });
     let wanted: Vec<WantedNode> = wanted.collect();
     if wanted.is_empty() {

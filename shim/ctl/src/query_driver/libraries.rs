@@ -12,12 +12,13 @@ use gpushim_core::loader_cache;
 use gpushim_core::loader_cache::LoaderCache;
 use gpushim_core::wire::driver::Library;
 use gpushim_host::log::PassOver;
-use gpushim_host::probe::nvidia::driver_root;
+use gpushim_host::probe::nvidia::{driver_root, procfs};
+use gpushim_host::system::elf;
 use gpushim_host::system::files::names_in;
 use tracing::debug;
 
+use super::prefixes;
 use super::root::{Candidate, DriverRoot};
-use super::{prefixes, soname};
 
 pub const NVML: &str = "libnvidia-ml.so.1";
 /// Every driver has these two libraries, and the rest are in the same directories.
@@ -56,7 +57,7 @@ impl<'a> SearchPath<'a> {
     pub fn find(&self, name: &str) -> Result<PathBuf> {
         let copies: Vec<_> =
             self.dirs.iter().filter_map(|dir| self.library(&dir.join(name))).collect();
-        let loaded = driver_root::loaded_version();
+        let loaded = procfs::version();
         let is_loaded = |path: &Path| loaded.as_ref().is_some_and(|v| has_version(path, v));
         if let Some(path) = copies.iter().find(|path| is_loaded(path)) {
             return Ok(path.clone());
@@ -68,6 +69,19 @@ impl<'a> SearchPath<'a> {
                 self.root.path.display()
             )
         })
+    }
+
+    /// Fails unless the host's NVML and CUDA library are those of driver `version`.
+    pub fn check_installed(&self, version: &str) -> Result<()> {
+        let nvml = self.find(NVML)?;
+        // The file of a driver that was copied without its links does not show a version.
+        ensure!(has_version(&nvml, version) || nvml.ends_with(NVML), "NVML is {}", nvml.display());
+        self.driver_libraries(version).map(drop)
+    }
+
+    /// The host paths of those of the directories that exist.
+    pub fn dirs_on_host(&self) -> Vec<PathBuf> {
+        self.dirs.iter().filter_map(|dir| self.root.on_host(&dir.path)).collect()
     }
 
     /// Fails with the reason why a useful copy of `name` was passed over, if one was.
@@ -194,5 +208,5 @@ fn is_driver_library(name: &str, version_suffix: &str) -> bool {
 
 /// Returns `None` unless `path` is a 64-bit library, and `Some(None)` if it has no soname.
 fn read_soname(path: &Path) -> Option<Option<String>> {
-    soname::read(path).pass_over(format_args!("cannot use {} as a library", path.display()))
+    elf::soname(path).pass_over(format_args!("cannot use {} as a library", path.display()))
 }

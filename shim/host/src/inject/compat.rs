@@ -18,7 +18,7 @@ use crate::system::rootfs::{Root, path_of};
 
 const MAX_FILES: usize = 256;
 
-pub(super) struct Compat {
+pub(crate) struct Compat {
     dir: PathBuf,
     version: String,
     names: Vec<String>,

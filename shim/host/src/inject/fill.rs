@@ -1,67 +1,106 @@
-//! Filling the driver's directory and editing the image. Both the OCI hook and the enroot hook use
-//! this.
+//! Completing the driver's directory for one container, and editing its image. Both the OCI hook and
+//! the enroot hook use this.
 
-use std::env;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use gpushim_core::wire::driver::DriverMount;
-use nix::sys::stat::{Mode, umask};
+use gpushim_core::wire::driver::{
+    BIN_DIR, CONTAINER_DIR, Content, DriverMount, FILES_DIR, LIB_DIR, Library, data_path,
+};
+use nix::sys::stat::{Mode, mkdirat, umask};
+use nix::unistd::symlinkat;
 
-use super::layout::Layout;
+use super::compat::{self, Compat};
+use super::editor::Editor;
+use super::layout::{self, Links};
 use super::overmount::Overmount;
-use super::{compat, hide_gpus, links, loader, parallel};
+use super::{hide_gpus, libraries, loader, parallel};
 use crate::log::PassOver;
 use crate::system::rootfs::Root;
 
-/// The mounts that complete the driver's directory.
+const FIRMWARE: &str = "/lib/firmware";
+
+/// The mounts that are still to be made. Their paths are relative to the driver's directory.
 pub struct Mounts {
-    /// Each file on the host, with the empty file in the directory that it must be mounted on.
+    /// Each file on the host, with the empty file that it must be mounted on. There are none if the
+    /// directory is the host's stored copy.
     pub binds: Vec<(PathBuf, PathBuf)>,
+    /// Links that choose the image's compat libraries, to be mounted over `lib`.
+    pub compat_links: Option<PathBuf>,
     pub overmounts: Vec<Overmount>,
 }
 
-/// Lays the driver out in `dir`, and makes the image's programs find it there. `bind` is called for each
-/// of `Mounts::binds`. This changes the working directory to `dir`.
-pub fn fill(
-    image: &Root,
-    dir: &Path,
-    mut driver: DriverMount,
-    bind: fn(&Path, &Path) -> Result<()>,
-) -> Result<Mounts> {
-    driver.files.data.extend(driver.gpu_mask.map(hide_gpus::gpu_profile));
-    let driver = &driver;
+/// Makes the image's programs find the driver. `dir` becomes the working directory, and stands for the
+/// driver's directory. Only its subdirectory for this container is written to, unless the host has no
+/// stored copy of the driver.
+pub fn fill(image: &Root, dir: &Path, driver: &DriverMount) -> Result<Mounts> {
     let programs = &driver.files.programs;
     ensure!(programs.iter().all(|program| program.file_name().is_some()), "a program has no name");
     umask(Mode::from_bits_truncate(0o022));
     env::set_current_dir(dir)?;
+    fs::create_dir_all(CONTAINER_DIR)?;
+    let binds = if driver.store.is_some() { Vec::new() } else { create_mount_points(driver)? };
 
-    let layout = Layout::of(driver, compat::find(image, driver).as_ref());
+    let compat = compat::find(image, driver);
+    let links = layout::library_links(&driver.files, compat.as_ref());
+    let compat_links = compat.is_some().then(|| Path::new(CONTAINER_DIR).join(LIB_DIR));
+    if let Some(dir) = &compat_links {
+        fs::create_dir(dir)?;
+        layout::create_links(dir, &links)?;
+    }
+
+    let editor = Editor::new(image, driver.writes);
     // The slowest jobs come first. No two of them write the same file.
     let overmounts = parallel::run(&[
-        &|| Ok(links::add(image, driver)),
+        &|| Ok(libraries::add(&editor, driver, compat.as_ref())),
+        &|| register_libraries(&editor, driver, &links, compat.as_ref()).map(Vec::from_iter),
+        &|| mount_at_usual_paths(&editor, driver),
         &|| {
-            layout.create()?;
-            for (source, target) in &layout.binds {
-                bind(source, target)?;
-            }
-            Ok(Vec::new())
-        },
-        &|| register_libraries(image, driver, &layout.libraries).map(Vec::from_iter),
-        &|| {
-            links::add_for_dri(image, driver).pass_over("cannot make /dev/dri/by-path");
-            hide_gpus::mask_parameters(image).map(Vec::from_iter)
+            link_drm_nodes(image, driver).pass_over("cannot make /dev/dri/by-path");
+            hide_gpus::mask_parameters(image, CONTAINER_DIR.as_ref()).map(Vec::from_iter)
         },
     ])?;
-    Ok(Mounts { overmounts, binds: layout.binds })
+    Ok(Mounts { binds, compat_links, overmounts })
+}
+
+/// Lays the driver's directory out with an empty file for each of the host's, and returns the binds.
+fn create_mount_points(driver: &DriverMount) -> Result<Vec<(PathBuf, PathBuf)>> {
+    let files = layout::files(&driver.files);
+    let mut dirs: BTreeSet<&Path> = files.iter().filter_map(|(path, _)| path.parent()).collect();
+    dirs.extend([Path::new(BIN_DIR), Path::new(LIB_DIR)]);
+    for dir in dirs {
+        fs::create_dir_all(dir)?;
+    }
+    let mut binds = Vec::new();
+    for (path, content) in files {
+        match content {
+            Content::Text(text) => fs::write(path, text)?,
+            Content::File(source) => {
+                fs::write(&path, "")?;
+                binds.push((source, path));
+            }
+        }
+    }
+    layout::create_links(LIB_DIR.as_ref(), &layout::library_links(&driver.files, None))?;
+    Ok(binds)
 }
 
 fn register_libraries(
-    image: &Root,
+    editor: &Editor,
     driver: &DriverMount,
-    libraries: &[PathBuf],
+    links: &Links,
+    compat: Option<&Compat>,
 ) -> Result<Option<Overmount>> {
-    let registered = loader::register(image, driver, libraries).context(
+    let mut paths: Vec<_> = links.keys().map(|name| driver.dir.join(LIB_DIR).join(name)).collect();
+    for (_, Library(name, _)) in driver.files.libraries() {
+        // The host's other libraries may still ask for a replaced one by its file name.
+        if compat.is_some() && !links.contains_key(name) {
+            paths.push(driver.dir.join(FILES_DIR).join(name));
+        }
+    }
+    let registered = loader::register(editor, driver, &paths).context(
         "cannot add the driver to the image's /etc/ld.so.cache; it must be a regular file of at most \
          16 MiB, and /etc must be a directory inside the image",
     );
@@ -69,4 +108,44 @@ fn register_libraries(
         return Ok(registered.pass_over("relying on LD_LIBRARY_PATH").flatten());
     }
     registered
+}
+
+/// The programs and data files. One for which the image has no room is left out.
+fn mount_at_usual_paths(editor: &Editor, driver: &DriverMount) -> Result<Vec<Overmount>> {
+    let mut wanted: Vec<(PathBuf, PathBuf)> = Vec::new();
+    // Login shells and sudo reset PATH, and scripts call /usr/bin/nvidia-smi by its full path.
+    for name in driver.files.programs.iter().filter_map(|program| program.file_name()) {
+        wanted.push((Path::new("/usr/bin").join(name), Path::new(BIN_DIR).join(name)));
+    }
+    for (path, _) in &driver.files.data {
+        // Empty firmware that stays in a root would be harmful if that root is ever booted.
+        if editor.is_temporary() || !path.starts_with(FIRMWARE) {
+            wanted.push((path.clone(), data_path(path)));
+        }
+    }
+    if let Some(mask) = driver.gpu_mask {
+        let source = Path::new(CONTAINER_DIR).join("profile.json");
+        fs::write(&source, hide_gpus::gpu_profile(mask))?;
+        wanted.push((hide_gpus::PROFILE.into(), source));
+    }
+    let overmounts = wanted.into_iter().filter_map(|(target, source)| {
+        let handle = editor
+            .mount_point(&target)
+            .pass_over(format_args!("the image's {}", target.display()))?;
+        Some(Overmount { source, target, handle })
+    });
+    Ok(overmounts.collect())
+}
+
+/// These links are in the container's private `/dev`, and so leave nothing in the image.
+fn link_drm_nodes(image: &Root, driver: &DriverMount) -> nix::Result<()> {
+    if driver.dri_links.is_empty() {
+        return Ok(());
+    }
+    let dri = image.find_without_links("/dev/dri".as_ref())?;
+    mkdirat(&dri, "by-path", Mode::from_bits_truncate(0o755))?;
+    for (name, node) in &driver.dri_links {
+        symlinkat(&*format!("../{node}"), &dri, &*format!("by-path/{name}"))?;
+    }
+    Ok(())
 }

@@ -1,92 +1,64 @@
-//! The files and links in the driver's directory. Paths here are relative to that directory.
+//! The files and links in the driver's directory.
 
-use std::collections::BTreeSet;
-use std::fs;
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use gpushim_core::wire::driver::{Content, DriverMount, Library, data_path};
+use gpushim_core::wire::driver::{BIN_DIR, Content, DriverFiles, FILES_DIR, Library, data_path};
 
 use super::compat::Compat;
 
-#[derive(Default)]
-pub struct Layout<'a> {
-    /// Each file on the host, with the empty file that it is to be mounted on.
-    pub binds: Vec<(PathBuf, PathBuf)>,
-    /// Every path by which a library can be loaded.
-    pub libraries: Vec<PathBuf>,
-    texts: Vec<(PathBuf, &'a str)>,
-    /// Each link with its target. A target in the image is only ever followed inside the container.
-    links: Vec<(PathBuf, PathBuf)>,
-    names_in_lib: BTreeSet<String>,
+/// The links in the directory `lib`, by name. A target in the image is only ever followed inside the
+/// container.
+pub type Links = BTreeMap<String, PathBuf>;
+
+/// Each file's path, relative to the driver's directory, with its content.
+pub fn files(driver: &DriverFiles) -> Vec<(PathBuf, Content)> {
+    let libraries = driver.libraries().map(|(dir, Library(name, _))| {
+        (Path::new(FILES_DIR).join(name), Content::File(dir.join(name)))
+    });
+    let programs = driver.programs.iter().filter_map(|program| {
+        Some((Path::new(BIN_DIR).join(program.file_name()?), Content::File(program.clone())))
+    });
+    let data = driver.data.iter().map(|(path, content)| (data_path(path), content.clone()));
+    libraries.chain(programs).chain(data).collect()
 }
 
-impl<'a> Layout<'a> {
-    /// `compat` is the image's forward-compatibility libraries, if they are to replace the host's.
-    pub fn of(driver: &'a DriverMount, compat: Option<&Compat>) -> Self {
-        let mut layout = Self::default();
-        let files = &driver.files;
-        layout.names_in_lib.extend(files.libraries().map(|(_, Library(name, _))| name.clone()));
-        for (dir, library @ Library(name, _)) in files.libraries() {
-            let replacement = compat.and_then(|compat| compat.replacement_of(name));
-            // A replaced library is kept out of `lib`, or `ldconfig` would point the soname back at it.
-            let path = Path::new(if replacement.is_some() { "replaced" } else { "lib" }).join(name);
-            layout.binds.push((dir.join(name), path.clone()));
-            layout.libraries.push(path);
-            let target = replacement.unwrap_or_else(|| name.into());
-            for alias in aliases(library) {
-                layout.add_library_link(alias, &target);
-            }
+/// Every name by which a library can be loaded. `compat` is the image's forward-compatibility libraries,
+/// if they are to replace the host's.
+pub fn library_links(driver: &DriverFiles, compat: Option<&Compat>) -> Links {
+    let mut links = Links::new();
+    for (_, library @ Library(name, _)) in driver.libraries() {
+        let target = compat.and_then(|compat| compat.replacement_of(name)).unwrap_or_else(|| {
+            // A replaced library gets no link by its file name, or `ldconfig` could prefer it.
+            let file = Path::new("..").join(FILES_DIR).join(name);
+            links.insert(name.clone(), file.clone());
+            file
+        });
+        for alias in aliases(library) {
+            links.entry(alias).or_insert_with(|| target.clone());
         }
-        for (name, path) in compat.into_iter().flat_map(Compat::files) {
-            layout.add_library_link(name.into(), &path);
-        }
-        for program in &files.programs {
-            let name = program.file_name().unwrap_or_default();
-            layout.binds.push((program.clone(), Path::new("bin").join(name)));
-        }
-        for (path, content) in &files.data {
-            match content {
-                Content::File(source) => layout.binds.push((source.clone(), data_path(path))),
-                Content::Text(text) => layout.texts.push((data_path(path), text)),
-            }
-        }
-        layout
     }
+    for (name, path) in compat.into_iter().flat_map(Compat::files) {
+        links.entry(name.into()).or_insert(path);
+    }
+    links
+}
 
-    /// The first link to take a name keeps it.
-    fn add_library_link(&mut self, name: String, target: &Path) {
-        let link = Path::new("lib").join(&name);
-        if self.names_in_lib.insert(name) {
-            self.libraries.push(link.clone());
-            self.links.push((link, target.into()));
+/// A link that exists already is left as it is.
+pub fn create_links(dir: &Path, links: &Links) -> io::Result<()> {
+    for (name, target) in links {
+        match symlink(target, dir.join(name)) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+            _ => {}
         }
     }
-
-    /// Creates everything in the working directory.
-    pub fn create(&self) -> Result<()> {
-        let mount_points = self.binds.iter().map(|(_, path)| (path, ""));
-        let files: Vec<_> =
-            mount_points.chain(self.texts.iter().map(|(path, text)| (path, *text))).collect();
-        let mut dirs: BTreeSet<&Path> =
-            files.iter().filter_map(|(path, _)| path.parent()).collect();
-        dirs.extend([Path::new("bin"), Path::new("lib")]);
-        for dir in dirs {
-            fs::create_dir_all(dir)?;
-        }
-        for (path, text) in files {
-            fs::write(path, text)?;
-        }
-        for (link, target) in &self.links {
-            symlink(target, link)?;
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
 /// The other names that programs open a library by: its soname, and usually its development name.
-fn aliases(Library(_, soname): &Library) -> impl Iterator<Item = String> {
+pub fn aliases(Library(_, soname): &Library) -> impl Iterator<Item = String> {
     let other = match soname.as_deref().and_then(|soname| soname.split_once(".so.")) {
         Some(("libGLX_nvidia", _)) => Some("libGLX_indirect.so.0".into()),
         Some((stem, _)) => Some(format!("{stem}.so")),

@@ -1,71 +1,117 @@
 //! Making the image's dynamic loader find the driver, both now and after the container runs `ldconfig`.
 
+use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use gpushim_core::loader_cache::{self, Entry, LoaderCache};
-use gpushim_core::wire::driver::{DIRS, DriverMount};
+use gpushim_core::wire::driver::{
+    CONTAINER_DIR, DIRS, DriverMount, LIB_DIR, RootWrites, is_in_driver_dir,
+};
+use gpushim_core::wire::image::{original_of, with_original};
 
+use super::editor::Editor;
+use super::libraries::is_default_dir;
 use super::overmount::Overmount;
 use crate::log::PassOver;
-use crate::system::replace::{Access, replace, sweep};
+use crate::system::replace::sweep;
 use crate::system::rootfs::{Root, path_of};
 
-const MAIN_CONFIG: &str = "/etc/ld.so.conf";
+pub const MAIN_CONFIG: &str = "/etc/ld.so.conf";
 /// This name sorts before the `00-compat` and `000_cuda` files of CUDA's images.
-const DRIVER_CONFIG: &str = "/etc/ld.so.conf.d/0-gpushim.conf";
-const MAX_CONFIG_BYTES: u64 = 1 << 20;
+pub const DRIVER_CONFIG: &str = "/etc/ld.so.conf.d/0-gpushim.conf";
+pub const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
-/// `libraries` are relative to the driver's directory. Returns an overmount for the loader's cache if
-/// the image cannot be written.
+/// `libraries` are paths in the container. Returns an overmount for the loader's cache if the image's
+/// cannot or must not be written.
 pub fn register(
-    image: &Root,
+    editor: &Editor,
     driver: &DriverMount,
     libraries: &[PathBuf],
 ) -> Result<Option<Overmount>> {
+    let image = editor.image;
     // Only a later `ldconfig` reads the configuration, so the container can start without it.
-    let is_first_start = configure(image, DRIVER_CONFIG, &[&driver.dir.join("lib")])
-        .pass_over(MAIN_CONFIG)
-        == Some(true);
+    let dirs = DIRS.map(|dir| Path::new(dir).join(LIB_DIR));
+    let is_first_start = configure(editor, DRIVER_CONFIG, &dirs).pass_over(MAIN_CONFIG);
     // Listing a directory of many layers is slow, and only an earlier start can have left a temporary
     // file there.
-    if !is_first_start {
+    if is_first_start == Some(false) && driver.writes != RootWrites::None {
         sweep_in(image, "/etc");
     }
 
     let path = Path::new(loader_cache::PATH);
-    let old = image.read_image_file(path, loader_cache::MAX_BYTES)?.unwrap_or_default();
-    let mut cache = LoaderCache::parse(&old).unwrap_or_default();
-    // The entries from an earlier start may be for another driver.
-    cache.entries.retain(|entry| !is_in_driver_dir(entry.path));
-    let paths: Vec<PathBuf> = libraries.iter().map(|library| driver.dir.join(library)).collect();
-    cache.prefer(paths.iter().filter_map(|path| {
+    let on_disk = image.read_image_file(path, loader_cache::MAX_BYTES)?;
+    let is_new = on_disk.is_none();
+    let on_disk = on_disk.unwrap_or_default();
+    let original = original_of(&on_disk).unwrap_or(&on_disk);
+    let mut cache = LoaderCache::parse(original).unwrap_or_default();
+
+    let names: HashSet<&[u8]> =
+        libraries.iter().filter_map(|path| Some(path.file_name()?.as_bytes())).collect();
+    let mut same_name = cache.entries.iter().filter(|entry| names.contains(entry.name));
+    let would_harm =
+        !editor.is_temporary() && same_name.any(|entry| must_stay_first(image, driver, entry));
+    // In a shared root, a container with another version of the driver may need its entries.
+    let is_for_other_version = |entry: &Entry| {
+        !editor.is_temporary()
+            && path_in(entry).starts_with(&driver.dir)
+            && !names.contains(entry.name)
+    };
+    cache.entries.retain(|entry| !is_in_driver_dir(path_in(entry)) || is_for_other_version(entry));
+    cache.prefer(libraries.iter().filter_map(|path| {
         Some(Entry::native(path.file_name()?.as_bytes(), path.as_os_str().as_bytes()))
     }));
 
-    let new = cache.to_bytes();
-    if new != old
-        && let Err(error) = write_into(image, path, &new)
-    {
-        // Mounting over the cache is the last resort, because it makes `ldconfig` fail.
-        tracing::debug!("mounting over {}, which cannot be written: {error:#}", path.display());
-        let handle = image.image_file(path).ok_or(error)?;
-        fs::write("ld.so.cache", new)?;
-        return Ok(Some(Overmount { source: "ld.so.cache".into(), target: path.into(), handle }));
+    let new = if editor.is_temporary() {
+        with_original(cache.to_bytes(), original)
+    } else {
+        cache.to_bytes()
+    };
+    let written = if would_harm {
+        Err(anyhow!("others may depend on its entries"))
+    } else if new == on_disk {
+        Ok(())
+    } else {
+        editor.write(path, &new, is_new)
+    };
+    let Err(error) = written else { return Ok(None) };
+    // Mounting over the cache is the last resort, because it makes `ldconfig` fail.
+    tracing::debug!("mounting over {}, which is not written: {error:#}", path.display());
+    let handle = image.image_file(path).ok_or(error)?;
+    let source = Path::new(CONTAINER_DIR).join("ld.so.cache");
+    fs::write(&source, new)?;
+    Ok(Some(Overmount { source, target: path.into(), handle }))
+}
+
+pub fn path_in<'a>(entry: &Entry<'a>) -> &'a Path {
+    OsStr::from_bytes(entry.path).as_ref()
+}
+
+pub fn include_line(config: &str) -> String {
+    format!("include {config}\n")
+}
+
+/// The loader tries only the first entry for a name, and then its default directories. So an entry that
+/// stays in the root would hide a root's own driver in any other directory for good.
+fn must_stay_first(image: &Root, driver: &DriverMount, entry: &Entry) -> bool {
+    let path = path_in(entry);
+    if is_in_driver_dir(path) {
+        return !driver.may_replace(path);
     }
-    Ok(None)
+    let dir = path.with_file_name("");
+    entry.is_native()
+        && !is_default_dir(&dir)
+        && !dir.ends_with("compat")
+        && image.image_file(path).is_some()
 }
 
-fn is_in_driver_dir(path: &[u8]) -> bool {
-    DIRS.iter()
-        .any(|dir| path.strip_prefix(dir.as_bytes()).is_some_and(|rest| rest.starts_with(b"/")))
-}
-
-/// Lists `dirs` in the file `config`, so that `ldconfig` searches them first. Returns true if this has
-/// added `config` to the image.
-pub(super) fn configure(image: &Root, config: &str, dirs: &[&Path]) -> Result<bool> {
+/// Lists `dirs` in the file `config`, so that `ldconfig` searches those of them that exist first.
+/// Returns true if this has added `config` to the image.
+pub fn configure(editor: &Editor, config: &str, dirs: &[PathBuf]) -> Result<bool> {
+    let image = editor.image;
     let main = image.read_image_file(MAIN_CONFIG.as_ref(), MAX_CONFIG_BYTES)?;
     if main.is_none() && image.image_file("/sbin/ldconfig".as_ref()).is_none() {
         return Ok(false);
@@ -74,13 +120,17 @@ pub(super) fn configure(image: &Root, config: &str, dirs: &[&Path]) -> Result<bo
         dirs.iter().flat_map(|dir| [dir.as_os_str().as_bytes(), b"\n"].concat()).collect();
     let old = image.read_image_file(config.as_ref(), MAX_CONFIG_BYTES).pass_over(config).flatten();
     if old.as_ref() != Some(&wanted) {
+        editor.write(config.as_ref(), &wanted, false)?;
         sweep_in(image, "/etc/ld.so.conf.d");
-        write_into(image, config.as_ref(), &wanted)?;
     }
+    let is_new = main.is_none();
     let main = main.unwrap_or_default();
     if !starts_with_config(&main, config) {
-        let include = format!("include {config}\n");
-        write_into(image, MAIN_CONFIG.as_ref(), &[include.as_bytes(), &main].concat())?;
+        editor.write(
+            MAIN_CONFIG.as_ref(),
+            &[include_line(config).as_bytes(), &main].concat(),
+            is_new,
+        )?;
     }
     Ok(old.is_none())
 }
@@ -93,14 +143,8 @@ fn starts_with_config(main: &[u8], config: &str) -> bool {
         && (first.ends_with(b"ld.so.conf.d/*.conf") || first.ends_with(config.as_bytes()))
 }
 
-pub(super) fn sweep_in(image: &Root, dir: &str) {
+pub fn sweep_in(image: &Root, dir: &str) {
     if let Some(dir) = image.image_dir(dir.as_ref()).pass_over(format_args!("the image's {dir}")) {
         sweep(&path_of(&dir));
     }
-}
-
-pub(super) fn write_into(image: &Root, path: &Path, content: &[u8]) -> Result<()> {
-    let (dir, name) = path.parent().zip(path.file_name()).context("the path has no directory")?;
-    let dir = image.image_dir_or_create(dir)?;
-    Ok(replace(&path_of(&dir).join(name), content, Access::PUBLIC)?)
 }

@@ -1,16 +1,18 @@
-//! Putting the driver into a container.
+//! Putting the driver into a container, and taking it out of the image again.
 //!
-//! The driver gets a separate directory, in which each of its files is bind-mounted from the host.
-//! Links and loader settings in the image then lead programs to that directory.
+//! The driver's directory is mounted in the container. Links, mounts and loader settings at the usual
+//! paths then lead programs to it.
 
 pub mod compat;
+mod editor;
 pub mod enroot;
 mod fill;
 mod hide_gpus;
-mod layout;
-mod links;
+pub(crate) mod layout;
+mod libraries;
 mod loader;
 mod overmount;
 mod parallel;
 pub mod runtime;
 pub mod toolkit;
+pub mod undo;

@@ -6,32 +6,46 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use gpushim_core::wire::driver::DriverMount;
+use gpushim_core::wire::driver::{CONTAINER_DIR, DriverMount, LIB_DIR};
 use nix::errno::Errno;
 use nix::libc;
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
-use super::fill::fill;
+use super::fill::{Mounts, fill};
 use super::overmount::Overmount;
+use crate::system::files::is_same_file;
 use crate::system::rootfs::{Root, path_of};
 
-/// The runtime must already have mounted a tmpfs on the driver's directory below `root`.
-pub fn install(root: &Path, driver: DriverMount) -> Result<()> {
+/// The runtime must already have mounted the driver's directory below `root`: the host's stored copy, or
+/// else an empty tmpfs.
+pub fn install(root: &Path, driver: &DriverMount) -> Result<()> {
     let image = Root::open(root).with_context(|| format!("cannot open {}", root.display()))?;
-    let dir = driver.dir.display();
-    let tmpfs = image
+    let name = driver.dir.display();
+    let dir = image
         .find_without_links(&driver.dir)
-        .with_context(|| format!("cannot open {dir}, which must not be a link in the image"))?;
-    ensure!(fstatfs(&tmpfs)?.filesystem_type() == TMPFS_MAGIC, "{dir} is not gpushim's tmpfs");
+        .with_context(|| format!("cannot open {name}, which must not be a link in the image"))?;
+    if let Some(store) = &driver.store {
+        ensure!(is_same_file(store, path_of(&dir)), "{name} is not a mount of {}", store.display());
+        let (tmpfs, for_container) = (Some("tmpfs"), path_of(&dir).join(CONTAINER_DIR));
+        mount(tmpfs, &for_container, tmpfs, MsFlags::empty(), Some("mode=755,size=64m"))
+            .with_context(|| format!("cannot mount a tmpfs in {name}"))?;
+    } else {
+        ensure!(fstatfs(&dir)?.filesystem_type() == TMPFS_MAGIC, "{name} is not gpushim's tmpfs");
+    }
 
-    let mounts = fill(&image, &path_of(&tmpfs), driver, |source, target| {
+    let Mounts { binds, compat_links, overmounts } = fill(&image, &path_of(&dir), driver)?;
+    for (source, target) in &binds {
         bind(source, target).with_context(|| {
             format!("cannot mount {}; run `gpushimctl discover`", source.display())
-        })
-    })?;
-    make_read_only(&tmpfs).context("cannot make the driver's files read-only")?;
-    for Overmount { source, target, handle } in &mounts.overmounts {
+        })?;
+    }
+    if let Some(links) = compat_links {
+        bind(&links, LIB_DIR.as_ref()).context("cannot choose the image's compat libraries")?;
+    }
+    // The overmounts come last, because a bind mount inherits these flags from its source.
+    make_read_only(&dir).context("cannot make the driver's files read-only")?;
+    for Overmount { source, target, handle } in &overmounts {
         bind(source, &path_of(handle))
             .with_context(|| format!("cannot mount over {}", target.display()))?;
     }
@@ -42,8 +56,8 @@ fn bind(source: &Path, target: &Path) -> nix::Result<()> {
     mount(Some(source), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)
 }
 
-/// `mount_setattr` changes the tmpfs and every bind mount in it with one call.
-fn make_read_only(tmpfs: &OwnedFd) -> io::Result<()> {
+/// `mount_setattr` changes the directory and every mount in it with one call.
+fn make_read_only(dir: &OwnedFd) -> io::Result<()> {
     let attributes = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV,
         attr_clr: 0,
@@ -55,7 +69,7 @@ fn make_read_only(tmpfs: &OwnedFd) -> io::Result<()> {
     let status = unsafe {
         libc::syscall(
             libc::SYS_mount_setattr,
-            tmpfs.as_raw_fd(),
+            dir.as_raw_fd(),
             c"".as_ptr(),
             flags,
             &raw const attributes,

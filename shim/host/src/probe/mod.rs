@@ -11,6 +11,7 @@ pub mod nvidia;
 mod pci;
 mod pending;
 pub mod rdma;
+pub mod root;
 pub mod scheduler;
 mod spec_cache;
 pub mod spec_files;
@@ -23,8 +24,6 @@ use gpushim_core::facts::{Facts, GpuFacts};
 use gpushim_core::policy::Admitted;
 use gpushim_core::request::GpuNeeds;
 use gpushim_core::start::Start;
-use nix::errno::Errno;
-use nix::unistd::{AccessFlags, access};
 
 pub use self::pending::Pending;
 use crate::system::privileges::memlock_ceiling;
@@ -66,11 +65,9 @@ fn gpu_facts(
     let probe = gpus::probe_of(vendor);
     let inventory = probe.inventory(start.config, pending)?;
     let is_loaded = inventory.driver.is_some();
-    let write_access = access(&start.container.root, AccessFlags::W_OK);
     let mut facts = GpuFacts {
         inventory,
-        // A root that does not exist yet will be mounted by the engine, and is taken to be writable.
-        root_is_read_only: write_access.is_err_and(|error| error != Errno::ENOENT),
+        root: root::read(start.container),
         every_gpu_node: for_every_task.then(|| probe.every_gpu_node(start.config)),
         scheduler_allocates_gpus: needs
             .scheduler_config

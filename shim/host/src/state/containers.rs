@@ -9,7 +9,7 @@ use gpushim_core::wire::state::{ContainerState, StateLocation};
 
 use super::dir::dir;
 use crate::log::PassOver;
-use crate::system::files::{create_dir, discard, names_in};
+use crate::system::files::{create_dir, discard, is_same_file, names_in};
 use crate::system::replace::{Access, replace, sweep};
 
 /// The state of the containers under one runtime `--root`.
@@ -27,6 +27,13 @@ impl ContainerStore {
     pub fn all(&self) -> Vec<ContainerState> {
         let paths = names_in(self.dir()).into_iter().map(|name| self.dir().join(name));
         paths.filter_map(|path| read(&path).pass_over(path.display())?).collect()
+    }
+
+    /// Whether any of the caller's containers has this root filesystem.
+    pub fn any_runs_on(&self, root: &Path) -> bool {
+        self.all()
+            .iter()
+            .any(|state| state.root.as_ref().is_some_and(|other| is_same_file(other, root)))
     }
 
     pub fn has(&self, id: &str) -> bool {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
-use nix::sys::stat::{Mode, SFlag, fstat, mkdirat};
+use nix::sys::stat::{Mode, SFlag, fstat};
 
 use super::files;
 use crate::log::PassOver;
@@ -34,19 +34,6 @@ impl Root {
 
     pub fn image_dir(&self, path: &Path) -> nix::Result<OwnedFd> {
         self.resolve(path, OFlag::O_DIRECTORY, ResolveFlag::RESOLVE_NO_XDEV)
-    }
-
-    pub fn image_dir_or_create(&self, path: &Path) -> nix::Result<OwnedFd> {
-        match (self.image_dir(path), path.parent().zip(path.file_name())) {
-            (Err(Errno::ENOENT), Some((parent, name))) => {
-                let parent = self.image_dir_or_create(parent)?;
-                match mkdirat(parent, name, Mode::from_bits_truncate(0o755)) {
-                    Ok(()) | Err(Errno::EEXIST) => self.image_dir(path),
-                    Err(error) => Err(error),
-                }
-            }
-            (found, _) => found,
-        }
     }
 
     /// Returns `None` unless the image has a regular file there.

@@ -5,7 +5,6 @@ use std::path::Path;
 use std::{env, fs};
 
 use anyhow::Result;
-use gpushim_core::wire::driver::Content;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::minor;
 
@@ -26,7 +25,7 @@ pub fn mask_parameters(image: &Root) -> Result<()> {
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
     mount(Some("tmpfs"), &path_of(&dir), Some("tmpfs"), flags, Some("size=64k"))?;
     env::set_current_dir(path_of(&find_dir()?))?;
-    if let Some(copy) = hide_gpus::mask_parameters(image)? {
+    if let Some(copy) = hide_gpus::mask_parameters(image, ".".as_ref())? {
         // A bind mount inherits these flags.
         let read_only = flags | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY;
         mount(NONE, ".", NONE, read_only, NONE)?;
@@ -48,8 +47,8 @@ pub fn write_profile(image: &Root, writable: &Writable) -> Result<()> {
         1u64.checked_shl(minor as u32)
     };
     let mask = names_in(&dev).iter().filter_map(bit_of).fold(0, |mask, bit| mask | bit);
-    match hide_gpus::gpu_profile(mask) {
-        (path, Content::Text(profile)) if mask != 0 => writable.write(&path, profile.as_bytes()),
-        _ => Ok(()),
+    if mask == 0 {
+        return Ok(());
     }
+    writable.write(hide_gpus::PROFILE.as_ref(), hide_gpus::gpu_profile(mask).as_bytes())
 }

@@ -11,9 +11,11 @@ use gpushim_core::container::Container;
 use gpushim_core::loader_cache::{self, Entry, LoaderCache};
 use gpushim_core::plan::toolkit_hooks::STAGE;
 use gpushim_core::vendor::cuda_compat::numbers;
+use gpushim_core::wire::driver::RootWrites;
 use gpushim_core::wire::toolkit_hook::Task;
 
 use super::writable::Writable;
+use crate::inject::editor::Editor;
 use crate::inject::{compat, loader};
 use crate::log::PassOver;
 use crate::system::elf;
@@ -63,10 +65,11 @@ pub fn register(
     // `ldconfig` searches the C library's directory anyway. If that came first, it would hide the
     // image's libraries in directories such as /usr/local/lib.
     dirs.retain(|dir| image.image_file(&dir.join("libc.so.6")).is_none());
-    let dirs: Vec<&Path> = compat_dir.iter().chain(&dirs).map(PathBuf::as_path).collect();
+    let dirs: Vec<PathBuf> = compat_dir.into_iter().chain(dirs).collect();
+    let editor = &Editor::new(image, RootWrites::Permanent);
     // Only a later `ldconfig` reads the configuration, so the container can start without it.
-    loader::configure(image, CONFIG, &dirs).pass_over(CONFIG);
-    add_to_cache(image, &entries).context(
+    loader::configure(editor, CONFIG, &dirs).pass_over(CONFIG);
+    add_to_cache(editor, &entries).context(
         "cannot add the driver to the image's /etc/ld.so.cache; it must be a regular file of at most \
          16 MiB, and /etc must be a writable directory inside the image",
     )
@@ -146,7 +149,8 @@ fn is_library_name(name: &str) -> bool {
     name.starts_with("lib") && name.contains(".so") && !name.contains('/')
 }
 
-fn add_to_cache(image: &Root, entries: &[CacheEntry]) -> Result<()> {
+fn add_to_cache(editor: &Editor, entries: &[CacheEntry]) -> Result<()> {
+    let image = editor.image;
     let path = Path::new(loader_cache::PATH);
     let old = image.read_image_file(path, loader_cache::MAX_BYTES)?.unwrap_or_default();
     let mut cache = LoaderCache::parse(&old).unwrap_or_default();
@@ -159,7 +163,7 @@ fn add_to_cache(image: &Root, entries: &[CacheEntry]) -> Result<()> {
     let new = cache.to_bytes();
     if new != old {
         loader::sweep_in(image, "/etc");
-        loader::write_into(image, path, &new)?;
+        editor.write(path, &new, false)?;
     }
     Ok(())
 }

@@ -8,7 +8,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use gpushim_core::container::Container;
+use gpushim_core::wire::driver::RootWrites;
 
+use crate::inject::editor::Editor;
 use crate::log::PassOver;
 use crate::system::replace::{Access, replace, temporary_files};
 use crate::system::rootfs::{Root, path_of};
@@ -51,7 +53,7 @@ impl<'a> Writable<'a> {
     fn in_parent(&self, path: &Path, change: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
         let (dir, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
         let (root, inside) = self.root_of(dir);
-        let handle = root.image_dir_or_create(&Path::new("/").join(inside))?;
+        let handle = Editor::new(root, RootWrites::Permanent).dir(&Path::new("/").join(inside))?;
         change(&path_of(&handle).join(name))
     }
 

@@ -11,6 +11,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use gpushim_cdi::DeviceNode;
 use gpushim_config::{Config, PciAddress};
+use gpushim_core::wire::driver::is_in_driver_dir;
 use gpushim_core::wire::hash::stable_hash;
 use gpushim_core::wire::inventory::{CachedDiscovery, Discovery, Fingerprint, QUERY_COMMAND};
 use tracing::{Level, debug};
@@ -18,11 +19,11 @@ use tracing::{Level, debug};
 use super::device_nodes::{dev_dir, gpu_names};
 use super::{driver_root, fingerprint, procfs};
 use crate::log::{self, PassOver};
-use crate::state;
 use crate::system::device_node::{self, can_read};
 use crate::system::files::{self, create_dir, modified, names_in};
 use crate::system::replace::{Access, replace, sweep};
 use crate::system::{lock, programs, subprocess};
+use crate::{driver_store, state};
 
 /// The cache of a complete discovery by root, which every user can read.
 const SHARED_NAME: &str = "inventory.json";
@@ -30,6 +31,8 @@ const MAX_CACHE_BYTES: u64 = 16 << 20;
 /// How long a discovery is cached if it may soon be out of date: a GPU has failed, is in MIG mode
 /// with no instances, or is missing for no known reason.
 const PARTIAL_LIFETIME: Duration = Duration::from_secs(60);
+/// How long starts do without the stored driver after it could not be written, as on a full disk.
+const STORE_RETRY: Duration = Duration::from_secs(600);
 
 /// A discovery, and the device node of each of its GPUs.
 type Found = (CachedDiscovery, Vec<DeviceNode>);
@@ -38,14 +41,14 @@ type Found = (CachedDiscovery, Vec<DeviceNode>);
 pub(super) fn load(config: &Config) -> Result<Option<Found>> {
     let Some(current) = fingerprint::read(config) else { return Ok(None) };
     let dev = dev_dir(config);
-    if let Some(found) = find_cached(&current, &dev)? {
+    if let Some((_, found)) = find_cached(&current, &dev)? {
         return Ok(Some(found));
     }
     let dir = state::dir()?;
     let _lock = lock(&dir, config)?;
     // Another process may have finished a discovery while this one waited for the lock.
     if let Some(current) = fingerprint::read(config)
-        && let Some(found) = find_cached(&current, &dev)?
+        && let Some((_, found)) = find_cached(&current, &dev)?
     {
         return Ok(Some(found));
     }
@@ -62,8 +65,41 @@ pub fn refresh(config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn find_cached(current: &Fingerprint, dev: &Path) -> Result<Option<Found>> {
-    let read = |path: PathBuf| read_if_fresh(&path, current, dev).pass_over(path.display());
+/// Only the host's root user keeps a copy of the driver.
+pub(super) fn should_store(store_after: Option<SystemTime>) -> bool {
+    store_after.is_some_and(|time| time <= SystemTime::now())
+        && state::dir().is_ok_and(|dir| dir == Path::new(state::HOST_DIR))
+}
+
+/// Brings the stored driver up to date with the cached discovery, and notes that in the cache.
+pub fn store_driver(config: &Config) -> Result<()> {
+    let _lock = lock(state::HOST_DIR.as_ref(), config)?;
+    let current = fingerprint::read(config).context("the driver has just been unloaded")?;
+    let found = find_cached(&current, &dev_dir(config))?;
+    // Another process may have stored it while this one waited for the lock.
+    let Some((path, (mut cached, _))) =
+        found.filter(|(_, (cached, _))| should_store(cached.store_after))
+    else {
+        return Ok(());
+    };
+    let Discovery { version, files, .. } = &cached.discovery;
+    driver_store::remove_unused(Some(version));
+    let outcome = driver_store::update(version, files);
+    cached.stored = driver_store::open(version).pass_over("the stored driver");
+    cached.store_after = outcome.is_err().then(|| SystemTime::now() + STORE_RETRY);
+    // The times of the host's directories stay, so that a change made meanwhile is still noticed.
+    cached.watched_times.truncate(cached.discovery.watched.len());
+    cached.watched_times.extend(driver_store::watched(version).map(modified));
+    write_cache(&path, &cached)?;
+    outcome
+}
+
+/// Returns the fresh cache, if there is one, with its path.
+fn find_cached(current: &Fingerprint, dev: &Path) -> Result<Option<(PathBuf, Found)>> {
+    let read = |path: PathBuf| {
+        let found = read_if_fresh(&path, current, dev).pass_over(path.display())?;
+        Some((path, found))
+    };
     match read(Path::new(state::HOST_DIR).join(SHARED_NAME)) {
         Some(found) => Ok(Some(found)),
         None => Ok(read(private_path(&state::dir()?, dev))),
@@ -90,7 +126,8 @@ fn with_gpu_nodes(cached: CachedDiscovery, dev: &Path) -> Result<Found> {
 }
 
 fn watched_times(discovery: &Discovery) -> Vec<Option<SystemTime>> {
-    discovery.watched.iter().map(modified).collect()
+    let stored = driver_store::watched(&discovery.version);
+    discovery.watched.iter().chain(&stored).map(modified).collect()
 }
 
 /// NVML shows a confined caller only the GPUs that it can open. Such a caller's cache is therefore
@@ -129,7 +166,16 @@ fn discover(dir: &Path, config: &Config) -> Result<CachedDiscovery> {
         // The shared cache would go on offering the failed GPU.
         files::discard(&dir.join(SHARED_NAME));
     }
+    let stored = driver_store::open(&discovery.version).pass_over("the stored driver");
+    ensure!(
+        stored.is_some() || !discovery.is_uninstalled,
+        "the stored driver has just been removed"
+    );
+    // Inside a container, the driver is a mount of its host's stored copy already.
+    let is_nested = discovery.files.libraries().any(|(dir, _)| is_in_driver_dir(dir));
     let cached = CachedDiscovery {
+        stored,
+        store_after: (!is_nested).then_some(SystemTime::UNIX_EPOCH),
         fingerprint,
         watched_times: watched_times(&discovery),
         discovered_at,
@@ -139,9 +185,13 @@ fn discover(dir: &Path, config: &Config) -> Result<CachedDiscovery> {
     };
     let is_shared = is_complete && dir == Path::new(state::HOST_DIR);
     let path = if is_shared { dir.join(SHARED_NAME) } else { private_path(dir, &dev) };
-    replace(&path, &serde_json::to_vec(&cached)?, Access::PUBLIC)
-        .with_context(|| format!("cannot write {}", path.display()))?;
+    write_cache(&path, &cached)?;
     Ok(cached)
+}
+
+fn write_cache(path: &Path, cached: &CachedDiscovery) -> Result<()> {
+    replace(path, &serde_json::to_vec(cached)?, Access::PUBLIC)
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn query(config: &Config) -> Result<Discovery> {

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use gpushim_config::Config;
 
+use super::procfs;
 use crate::log::PassOver;
-use crate::system::files::attribute;
 use crate::system::root_only;
 
 const HOST: &str = "/";
@@ -22,15 +22,10 @@ pub fn of(config: &Config) -> &Path {
     if is_operators { Path::new(OPERATOR) } else { &config.driver_root }
 }
 
-/// The version of the loaded kernel module.
-pub fn loaded_version() -> Option<String> {
-    attribute("/sys/module/nvidia/version")
-}
-
 /// Whether the Operator's root has the loaded driver and the host does not. Fails if it has, but
 /// cannot be trusted.
 pub fn operator_has_driver() -> Result<bool> {
-    let Some(version) = loaded_version() else { return Ok(false) };
+    let Some(version) = procfs::version() else { return Ok(false) };
     let (Some(nvml), None) = (nvml_in(OPERATOR, &version), nvml_in(HOST, &version)) else {
         return Ok(false);
     };

@@ -19,6 +19,7 @@ use gpushim_core::facts::gpu::{Driver, Gpu, Inventory};
 use gpushim_core::facts::preparation::Preparation;
 use gpushim_core::request::{Asked, Companion};
 use gpushim_core::vendor::Vendor;
+use gpushim_core::wire::driver::SOCKETS;
 
 use self::device_nodes::{DeviceNodes, dev_dir, gpu_names};
 use super::drm;
@@ -58,9 +59,18 @@ impl VendorProbe for Nvidia {
         if modules::should_load_modeset(&nodes.dir, cached.discovered_at, config) {
             pending.offer(Preparation::LoadModeset);
         }
+        if discovery::should_store(cached.store_after) {
+            pending.offer(Preparation::StoreDriver);
+        }
+        let (files, store) = match cached.stored {
+            Some(stored) => (stored.files, Some(stored.dir)),
+            None => (cached.discovery.files, None),
+        };
         let driver = Driver {
             version: cached.discovery.version,
-            files: cached.discovery.files,
+            files,
+            store,
+            is_uninstalled: cached.discovery.is_uninstalled,
             control_nodes: nodes.control()?,
             sockets: daemon_sockets(driver_root::of(config)),
             cards: cached.cards,
@@ -98,7 +108,7 @@ impl VendorProbe for Nvidia {
 
 /// The sockets of those of the driver's daemons that are running.
 fn daemon_sockets(driver_root: &Path) -> Vec<Mount> {
-    let mount = |path| Mount::bind(driver_root.join(path), Path::new("/").join(path), "ro");
-    let mounts = ["run/nvidia-persistenced/socket", "run/nvidia-fabricmanager/socket"].map(mount);
+    let mount = |path: &str| Mount::bind(driver_root.join(&path[1..]), path, "ro");
+    let mounts = SOCKETS.map(mount);
     mounts.into_iter().filter(|mount| mount.host_path.exists()).collect()
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use gpushim_config::PciAddress;
+use gpushim_core::vendor::cuda_compat;
 
 use crate::system::files::{attribute, names_in};
 
@@ -10,6 +11,13 @@ pub const DIR: &str = "/proc/driver/nvidia";
 
 pub fn is_loaded() -> bool {
     Path::new(DIR).join("version").exists()
+}
+
+/// The loaded module's version, such as `570.124.06`.
+pub fn version() -> Option<String> {
+    let banner = attribute(format!("{DIR}/version"))?;
+    let mut words = banner.lines().next()?.split_whitespace();
+    words.find(|word| cuda_compat::numbers(word).len() > 1).map(String::from)
 }
 
 /// Every GPU that the module lists, in PCI order.

@@ -1,0 +1,1 @@
+//! Containers keep the access to their device nodes.

@@ -1,0 +1,1 @@
+//! The hook-free spec, under Apptainer.

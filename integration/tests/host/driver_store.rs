@@ -1,0 +1,1 @@
+//! The host's stored copy of the driver.

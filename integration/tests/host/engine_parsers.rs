@@ -1,0 +1,1 @@
+//! Installs, checked with each engine's own parser.

@@ -1,0 +1,1 @@
+//! Facts about the GPUs that change after discovery.

@@ -1,0 +1,1 @@
+//! What an image's environment can and cannot ask for.

@@ -1,0 +1,1 @@
+//! The network ledger beside other links and broken IPAM plugins.

@@ -1,0 +1,1 @@
+//! Each way in which a program looks for the driver.

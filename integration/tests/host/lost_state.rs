@@ -1,0 +1,1 @@
+//! Commands for a container whose state is lost or elsewhere.

@@ -1,0 +1,1 @@
+//! Jobs under PBS, LSF, Grid Engine and HTCondor.

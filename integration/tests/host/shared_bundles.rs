@@ -1,0 +1,1 @@
+//! Several containers that start from one bundle.

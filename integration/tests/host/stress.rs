@@ -1,0 +1,1 @@
+//! A seeded mix of starts, execs, stops and faults.

@@ -1,0 +1,1 @@
+//! Directories that other users can write.

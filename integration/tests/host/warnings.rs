@@ -1,0 +1,1 @@
+//! Warnings reach the person who started the container.

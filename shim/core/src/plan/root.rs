@@ -1,0 +1,59 @@
+//! What may be written to a container's root filesystem, and where in it the driver is mounted.
+
+use std::path::Path;
+
+use crate::container::Container;
+use crate::facts::root::RootFacts;
+use crate::wire::driver::{DIR_IN_DEV, DIR_IN_LIB, DIR_IN_ROOT, RootWrites};
+
+/// The directories in which Docker and Podman keep one root for each container, if they use no overlay.
+const ENGINE_STORAGE: [&str; 3] = ["vfs/dir", "btrfs/subvolumes", "zfs/graph"];
+/// Other places for the driver, by the tmpfs that they need. They serve only a root that is never
+/// written to, because a link that stayed in an image must not lead to where any user can write.
+const IN_OTHER_TMPFS: [(&str, &str); 3] =
+    [("/run", "/run/.gpushim"), ("/tmp", "/tmp/.gpushim"), ("/dev/shm", "/dev/shm/.gpushim")];
+
+/// `can_clean_up` says whether gpushim will be called when the container stops.
+pub fn allowed_writes(container: &Container, root: &RootFacts, can_clean_up: bool) -> RootWrites {
+    let is_layer = root.is_overlay || is_in_engine_storage(&container.root);
+    if !root.is_writable || root.is_hosts_root || (container.bundle.root.readonly && !is_layer) {
+        RootWrites::None
+    } else if is_layer && can_clean_up {
+        RootWrites::UntilStop
+    } else {
+        RootWrites::Permanent
+    }
+}
+
+/// `/usr/lib` is preferred because sandboxes inside the container keep it, while they replace `/dev`.
+pub(super) fn driver_dir(
+    container: &Container,
+    root: &RootFacts,
+    writes: RootWrites,
+) -> &'static str {
+    let bundle = &container.bundle;
+    let is_in_volume =
+        bundle.mounts.iter().any(|m| Path::new(DIR_IN_LIB).starts_with(&m.destination));
+    if writes != RootWrites::None && root.has_plain_lib_dir && !is_in_volume {
+        return DIR_IN_LIB;
+    }
+    let is_private = |path| bundle.mount_at(path).is_some_and(|mount| mount.is_new_tmpfs());
+    if is_private("/dev") {
+        return DIR_IN_DEV;
+    }
+    match IN_OTHER_TMPFS.into_iter().find(|(tmpfs, _)| is_private(tmpfs)) {
+        Some((_, dir)) if writes == RootWrites::None => dir,
+        _ => DIR_IN_ROOT,
+    }
+}
+
+fn is_in_engine_storage(root: &Path) -> bool {
+    // A rootless engine's overlay can be a FUSE mount, which only its path tells from a user's.
+    let is_fuse_overlay = root.ends_with("merged")
+        && root.iter().any(|dir| dir == "overlay" || dir == "fuse-overlayfs");
+    is_fuse_overlay
+        || root.iter().any(|dir| dir == "io.containerd.runtime.v2.task")
+        || root
+            .parent()
+            .is_some_and(|parent| ENGINE_STORAGE.iter().any(|dir| parent.ends_with(dir)))
+}

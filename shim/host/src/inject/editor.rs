@@ -1,0 +1,163 @@
+//! Every addition to an image goes through here, which refuses it or journals it as the root requires.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use gpushim_core::wire::driver::{RootWrites, is_in_driver_dir};
+use gpushim_core::wire::image::{JOURNAL, journal_entry};
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
+use nix::sys::stat::{Mode, mkdirat};
+use nix::unistd::{UnlinkatFlags, fchownat, symlinkat, unlinkat};
+
+use crate::log::PassOver;
+use crate::system::replace::{Access, replace};
+use crate::system::rootfs::{Root, path_of};
+
+pub struct Editor<'a> {
+    pub image: &'a Root,
+    writes: RootWrites,
+    /// Open if the additions are to be removed when the container stops.
+    journal: Option<File>,
+}
+
+impl<'a> Editor<'a> {
+    pub fn new(image: &'a Root, writes: RootWrites) -> Self {
+        let mut editor = Self { image, writes, journal: None };
+        if writes == RootWrites::UntilStop {
+            editor.journal = editor.open_journal().pass_over("cannot keep a journal in the image");
+        }
+        editor
+    }
+
+    /// Whether the additions will be removed again.
+    pub fn is_temporary(&self) -> bool {
+        self.journal.is_some()
+    }
+
+    /// The image's directory at `path`, which is created if it is missing.
+    pub fn dir(&self, path: &Path) -> io::Result<OwnedFd> {
+        self.check_writable()?;
+        if let (Err(Errno::ENOENT), Some(parent)) = (self.image.image_dir(path), path.parent()) {
+            let (parent, name) = (self.dir(parent)?, path.file_name().unwrap_or_default());
+            self.note([path])?;
+            match mkdirat(&parent, name, Mode::from_bits_truncate(0o755)) {
+                Ok(()) => {
+                    // After a start by root, the owner of a user's directory must still be able to
+                    // delete everything in it.
+                    let owner = path_of(&parent).metadata()?;
+                    let (uid, gid) = (Some(owner.uid().into()), Some(owner.gid().into()));
+                    fchownat(&parent, name, uid, gid, AtFlags::AT_SYMLINK_NOFOLLOW)
+                        .pass_over(path.display());
+                }
+                Err(Errno::EEXIST) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(self.image.image_dir(path)?)
+    }
+
+    /// A file to mount over: the image's regular file at `path`, or else a new empty one. Unlike a
+    /// symbolic link, an empty file does not stop other tools from mounting there in a committed image.
+    pub fn mount_point(&self, path: &Path) -> Result<OwnedFd> {
+        if let Some(file) = self.image.image_file(path) {
+            return Ok(file);
+        }
+        let (dir, name) =
+            (self.dir(&path.with_file_name(""))?, path.file_name().unwrap_or_default());
+        // Earlier releases put links here.
+        if readlinkat(&dir, name).is_ok_and(|target| is_in_driver_dir(target.as_ref())) {
+            unlinkat(&dir, name, UnlinkatFlags::NoRemoveDir).pass_over(path.display());
+        }
+        self.note([path])?;
+        create_empty(&dir, name.as_ref()).pass_over(path.display());
+        self.image.image_file(path).context("it is not a regular file of the image")
+    }
+
+    /// Makes each name in the directory `path` a link to its target. An existing link is replaced if
+    /// `may_replace` says so of its target. Returns the indices of the links that could not be made.
+    pub fn link_all(
+        &self,
+        path: &Path,
+        links: &[(&str, PathBuf)],
+        may_replace: impl Fn(&Path) -> bool,
+    ) -> Vec<usize> {
+        let open = || {
+            let dir = self.dir(path)?;
+            self.note(links.iter().map(|(name, _)| path.join(name)))?;
+            anyhow::Ok(dir)
+        };
+        let dir = open().pass_over(format_args!("the image's {}", path.display()));
+        let is_made = |(name, target): &(&str, PathBuf)| {
+            dir.as_ref()
+                .is_some_and(|dir| link(dir, name, target, &may_replace).pass_over(name).is_some())
+        };
+        (0..links.len()).filter(|index| !is_made(&links[*index])).collect()
+    }
+
+    /// Replaces or creates a file. `is_new` has it removed later, if it is empty by then.
+    pub fn write(&self, path: &Path, content: &[u8], is_new: bool) -> Result<()> {
+        let dir = self.dir(&path.with_file_name(""))?;
+        if is_new {
+            self.note([path])?;
+        }
+        let name = path.file_name().unwrap_or_default();
+        Ok(replace(&path_of(&dir).join(name), content, Access::PUBLIC)?)
+    }
+
+    fn check_writable(&self) -> io::Result<()> {
+        match self.writes {
+            RootWrites::None => Err(io::Error::other("this root is never written to")),
+            RootWrites::UntilStop | RootWrites::Permanent => Ok(()),
+        }
+    }
+
+    /// A path is journaled before it is created, so that a killed hook leaves nothing unlisted.
+    fn note(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> io::Result<()> {
+        if let Some(mut journal) = self.journal.as_ref() {
+            let entries = paths.into_iter().flat_map(|path| journal_entry(path.as_ref()));
+            journal.write_all(&entries.collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+
+    /// An image that was committed while its container ran has a journal already, which is continued.
+    fn open_journal(&self) -> Result<File> {
+        let root = self.image.image_dir("/".as_ref())?;
+        create_empty(&root, JOURNAL.trim_start_matches('/').as_ref()).pass_over(JOURNAL);
+        self.image.find_without_links(JOURNAL.as_ref())?;
+        let file = self.image.image_file(JOURNAL.as_ref()).context("it is not a regular file")?;
+        Ok(OpenOptions::new().append(true).open(path_of(&file))?)
+    }
+}
+
+fn link(
+    dir: &OwnedFd,
+    name: &str,
+    target: &Path,
+    may_replace: impl Fn(&Path) -> bool,
+) -> nix::Result<()> {
+    match symlinkat(target, dir, name) {
+        Err(Errno::EEXIST) => {
+            let old = PathBuf::from(readlinkat(dir, name)?);
+            if old == target {
+                return Ok(());
+            }
+            if !may_replace(&old) {
+                return Err(Errno::EEXIST);
+            }
+            unlinkat(dir, name, UnlinkatFlags::NoRemoveDir)?;
+            symlinkat(target, dir, name)
+        }
+        made => made,
+    }
+}
+
+fn create_empty(dir: &OwnedFd, name: &Path) -> nix::Result<OwnedFd> {
+    let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+    openat(dir, name, flags, Mode::from_bits_truncate(0o644))
+}

@@ -1,0 +1,57 @@
+//! Looking at a container's root filesystem before the container starts.
+
+use std::path::Path;
+
+use gpushim_core::container::Container;
+use gpushim_core::facts::root::RootFacts;
+use gpushim_core::wire::driver::DIR_IN_LIB;
+use nix::errno::Errno;
+use nix::sys::stat::{SFlag, fstat};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
+use nix::unistd::{AccessFlags, access};
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+
+use crate::log::PassOver;
+use crate::system::files::is_same_file;
+use crate::system::rootfs::{Root, path_of};
+
+/// A root that does not exist yet is described as the engines usually make it.
+pub fn read(container: &Container) -> RootFacts {
+    let path = &container.root;
+    tracing::debug!("probing the root filesystem {}", path.display());
+    let Some(root) = Root::open(path).pass_over(path.display()) else {
+        let is_missing = !path.exists();
+        return RootFacts {
+            is_writable: is_missing,
+            is_hosts_root: false,
+            is_overlay: is_missing,
+            has_plain_lib_dir: is_missing,
+        };
+    };
+    let is_mount_point = statx(CWD, path, AtFlags::empty(), StatxFlags::empty())
+        .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT));
+    RootFacts {
+        is_writable: access(path, AccessFlags::W_OK).is_ok(),
+        is_hosts_root: is_same_file(path, "/"),
+        is_overlay: is_mount_point
+            && statfs(path).is_ok_and(|found| found.filesystem_type() == OVERLAYFS_SUPER_MAGIC),
+        has_plain_lib_dir: can_take_mount_point(&root, DIR_IN_LIB.as_ref(), container),
+    }
+}
+
+/// Checks the deepest part of `path` that exists.
+fn can_take_mount_point(root: &Root, path: &Path, container: &Container) -> bool {
+    for ancestor in path.ancestors() {
+        let handle = match root.find_without_links(ancestor) {
+            Ok(handle) => handle,
+            Err(Errno::ENOENT) => continue,
+            Err(_) => return false,
+        };
+        let Ok(found) = fstat(&handle) else { return false };
+        let is_dir = found.st_mode & SFlag::S_IFMT.bits() == SFlag::S_IFDIR.bits();
+        // In a user namespace, the runtime cannot write to a directory of the host's root user.
+        let is_out_of_reach = container.has_user_namespace() && found.st_uid == 0;
+        return is_dir && !is_out_of_reach && access(&path_of(&handle), AccessFlags::W_OK).is_ok();
+    }
+    false
+}
