@@ -9,6 +9,7 @@ need_packages gcc libc6-dev busybox-static crun curl iproute2 iptables jq musl-t
 need_rust
 need_cni_plugins
 need_docker
+need_containerd_2
 need_nvidia_userland
 need_youki
 need_vm

@@ -87,6 +87,21 @@ need_docker() {
     ../docker/usr/sbin/{docker-proxy,dockerd} "$tools/bin"
 }
 
+# containerd 2 is first in Debian 14. That suite is still changing, so its containerd is run on its
+# own C library, which may be newer than this machine's.
+need_containerd_2() {
+  unpack containerd2 forky download containerd libc6
+  cat >"$tools/containerd2/containerd" <<'EOF'
+#!/bin/sh
+usr=$(dirname "$(realpath "$0")")/usr
+set -- "$usr"/lib/*/ld-linux*.so.? "$usr/bin/containerd" "$@"
+loader=$1
+shift
+exec "$loader" --library-path "${loader%/*}" "$@"
+EOF
+  chmod +x "$tools/containerd2/containerd"
+}
+
 # NVIDIA's real libraries, nvidia-smi and vendor files. They are proprietary: never commit them.
 need_nvidia_userland() {
   unpack nvidia bookworm+non-free download libcuda1 libegl-nvidia0 libnvcuvid1 libnvidia-eglcore \
