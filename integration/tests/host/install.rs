@@ -18,7 +18,8 @@ fn assert_runs_and_execs(
     assert_has(&engine("exec job nvidia-smi").succeed()?, "GPU 1: NVIDIA A40");
     let report: Report = engine("exec job probe").succeed()?.parse()?;
     assert_eq!((report.gpu_minors(), report.cuda), (vec![2, 3], uuids(Pairs4, &[3])));
-    engine("kill job").succeed().map(drop)
+    engine("kill job").succeed()?;
+    engine("wait job").succeed().map(drop)
 }
 
 /// Lists every file that an installer could touch, with its content.
@@ -300,6 +301,7 @@ fn the_deb_starts_a_gpu_container_and_its_removal_leaves_docker_able_to_start() 
 
         run("dpkg --no-triggers --purge gpushim")?;
         assert_eq!((fs::read(docker::CONFIG)?, on_path("gpushim")), (before, None));
+        assert!(!Path::new("/var/lib/gpushim").exists());
         run(&format!("kill {}", daemon.id()))?;
         daemon.wait()?;
         docker::start_as_configured(&image)?;
@@ -337,6 +339,31 @@ fn a_broken_receipt_keeps_no_other_engine_from_being_set_up_or_undone() {
         assert_has(&command("gpushimctl install slurm --name other").fail()?, "--name");
         assert_has(&command("gpushimctl uninstall").fail()?, "crio-0.json");
         assert!(!Path::new("/etc/slurm/oci.conf").exists());
+        Ok(())
+    });
+}
+
+#[test]
+fn the_stored_driver_goes_with_the_last_install_unless_a_container_uses_it() {
+    on_host(Pairs4, || {
+        let is_stored = || names("/var/lib/gpushim/drivers") == [driver::VERSION];
+        run("gpushimctl install docker")?;
+        run("gpushimctl install slurm")?;
+        asking("gpus=0")?.run()?;
+        for words in ["uninstall docker", "uninstall --dry-run", "uninstall crio"] {
+            run(&format!("gpushimctl {words}"))?;
+            assert!(is_stored(), "{words}");
+        }
+        run("gpushimctl uninstall slurm")?;
+        assert!(!Path::new("/var/lib/gpushim").exists());
+
+        let bundle = asking("gpus=0")?;
+        bundle.script("sleep 600")?.start("gpushim")?;
+        run("gpushimctl uninstall")?;
+        assert!(is_stored());
+        run(&format!("gpushim delete --force {}", bundle.id))?;
+        run("gpushimctl uninstall")?;
+        assert!(!Path::new("/var/lib/gpushim").exists());
         Ok(())
     });
 }

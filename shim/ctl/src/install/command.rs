@@ -3,6 +3,7 @@
 use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use gpushim_host::driver_store;
 use gpushim_host::log::PassOver;
 use gpushim_host::system::programs::sibling_program;
 
@@ -13,6 +14,7 @@ use super::receipt::Receipt;
 use super::report::{self, Outcome};
 use super::staging::Staging;
 use super::{detect, gather, receipt_store};
+use crate::caller::is_root;
 use crate::output;
 
 /// An install into one engine that is ready to be written.
@@ -132,6 +134,11 @@ pub fn uninstall(args: &Common) -> Result<()> {
         } else {
             result.pass_over("cannot undo another install");
         }
+    }
+    // A package's removal names no engine, and may find no receipt on a host that was set up by hand.
+    let is_leaving = args.engine.is_none() || !outcomes.is_empty();
+    if is_leaving && !args.dry_run && is_root() && receipt_store::all()?.is_empty() {
+        driver_store::remove_unused(None);
     }
     if outcomes.is_empty() && first_error.is_none() && !args.json {
         return output::line("Nothing to undo: this user has no matching install.");
