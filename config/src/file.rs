@@ -8,7 +8,7 @@ use toml::de::DeTable;
 
 use crate::glob::Glob;
 use crate::network::Network;
-use crate::values::{Permission, Rdma};
+use crate::values::{Net, Peers, Permission, Rdma};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -34,7 +34,21 @@ pub struct Config {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Defaults {
+    pub peers: Peers,
     pub rdma: Rdma,
+    /// Unlike `Net::None`, `None` still lets a RoCE device bring its interface.
+    pub net: Option<Net>,
+}
+
+impl Defaults {
+    pub fn give_anything(&self) -> bool {
+        self.peers != Peers::None || self.give_network()
+    }
+
+    /// An RDMA device is a network too, even without an interface.
+    pub fn give_network(&self) -> bool {
+        self.rdma != Rdma::None || matches!(self.net, Some(Net::Named(_) | Net::Nearest))
+    }
 }
 
 /// Where the host's MPS control daemon is.

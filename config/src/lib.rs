@@ -26,4 +26,4 @@ macro_rules! deserialize_from_str {
     )+};
 }
 
-deserialize_from_str!(Glob, LinkMode, PciAddress, Permission, Rdma);
+deserialize_from_str!(Glob, LinkMode, Net, PciAddress, Peers, Permission, Rdma);

@@ -25,8 +25,7 @@ impl Enroot {
         let kinds = [Some(false), on_path("enroot").map(|_| true)];
         let copy = |real| {
             let root = scratch_dir("enroot")?.join("image");
-            run(&format!("cp -aT {} {}", image.display(), root.display()))?;
-            run(&format!("touch {0}/etc/fstab {0}/etc/environment {0}/etc/group", root.display()))?;
+            copy_image(image, &root)?;
             Ok(Self { root, real })
         };
         kinds.into_iter().flatten().map(copy).collect()
@@ -58,4 +57,11 @@ impl Enroot {
             .current_dir("/");
         Ok(start)
     }
+}
+
+/// Copies `image` to `root`, and adds the files that enroot expects in a container.
+pub(crate) fn copy_image(image: &Path, root: &Path) -> Result<()> {
+    std::fs::create_dir_all(root)?;
+    run(&format!("cp -aT {} {}", image.display(), root.display()))?;
+    run(&format!("touch {0}/etc/fstab {0}/etc/environment {0}/etc/group", root.display())).map(drop)
 }

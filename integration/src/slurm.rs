@@ -1,13 +1,16 @@
 //! Real slurmctld and slurmd on a simulated host.
 
+use std::env;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 
-use crate::host;
+use crate::isolate::REAL_PATH;
 use crate::machines::Machine;
-use crate::shell::{SCRATCH, background, command, link, run, start_daemon, write};
+use crate::shell::{SCRATCH, background, command, link, run, scratch_dir, start_daemon, write};
 use crate::user::User;
+use crate::{enroot, host};
 
 pub fn start(machine: &Machine, constrain_devices: bool) -> Result<()> {
     host::add_packages("slurm")?;
@@ -44,6 +47,26 @@ pub fn start(machine: &Machine, constrain_devices: bool) -> Result<()> {
         run("timeout 2 sinfo --noheader").is_ok_and(|state| state.contains("idle "))
     })?;
     Ok(())
+}
+
+/// The name of the container that `add_pyxis` makes, for `srun --container-name`.
+pub const PYXIS_CONTAINER: &str = "image";
+
+/// Sets Pyxis up for the test user, with a copy of `image`. Call it before `start`. Returns false unless enroot
+/// is on the real machine's `PATH`, and Pyxis is installed under the same prefix.
+pub fn add_pyxis(image: &Path) -> Result<bool> {
+    let path = env::var_os(REAL_PATH).unwrap_or_default();
+    let enroots = env::split_paths(&path).filter(|dir| dir.join("enroot").is_file());
+    let mut plugins = enroots.map(|dir| dir.with_file_name("lib/slurm/spank_pyxis.so"));
+    let Some(plugin) = plugins.find(|plugin| plugin.is_file()) else { return Ok(false) };
+    write("/etc/slurm/plugstack.conf", format!("required {}\n", plugin.display()))?;
+
+    let dir = scratch_dir("pyxis")?.display().to_string();
+    let paths =
+        ["RUNTIME", "CACHE", "DATA"].map(|kind| format!("ENROOT_{kind}_PATH {dir}/{kind}\n"));
+    write("/etc/enroot/enroot.conf", paths.concat())?;
+    enroot::copy_image(image, format!("{dir}/DATA/pyxis_{PYXIS_CONTAINER}").as_ref())?;
+    run(&format!("chown -hR {0}:{0} {dir}", User::ID)).map(|_| true)
 }
 
 pub fn srun(user: &User, words: &str) -> Command {

@@ -44,6 +44,7 @@ lenient! {
         capabilities: Capabilities,
         env: Env,
         rlimits: Vec<Rlimit>,
+        terminal: bool,
         user: User,
     }
     Capabilities {

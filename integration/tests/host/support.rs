@@ -80,6 +80,15 @@ pub fn assert_refused(bundle: &Bundle, cause: &str) -> Result<()> {
     Ok(())
 }
 
+/// Runs a container that ends with `probe`, and returns its report and its standard error.
+pub fn report_and_stderr(command: &mut std::process::Command) -> Result<(Report, String)> {
+    let output = command.output()?;
+    let [stdout, stderr] = [output.stdout, output.stderr].map(String::from_utf8);
+    let stderr = stderr?;
+    anyhow::ensure!(output.status.success(), "{command:?}: {stderr}");
+    Ok((stdout?.trim_end().parse()?, stderr))
+}
+
 pub fn json_of(words: &str) -> Result<Value> {
     Ok(serde_json::from_str(&run(&format!("gpushimctl {words} --json"))?)?)
 }

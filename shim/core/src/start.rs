@@ -25,6 +25,12 @@ impl<'a> Start<'a> {
         Self { container, caller, config, job }
     }
 
+    /// Whether a line on standard error reaches the container's user. Most engines drop it if the
+    /// container has a terminal, and Pyxis shows a hook's output only if the hook fails.
+    pub fn shows_warnings(&self) -> bool {
+        !self.container.bundle.process.terminal && !self.caller.builds_for_every_task()
+    }
+
     /// Whether the container's user and group IDs differ from the host's.
     pub fn is_remapped(&self) -> bool {
         self.caller.in_user_namespace || self.container.has_user_namespace()

@@ -58,7 +58,10 @@ fn read(config: &Config) -> Result<Vec<(&'static str, String)>> {
             ("gpushim/nvlink", linked.to_string()),
         ]);
     }
-    if let Some(layer) = nearest_link_layer(&probe::rdma::read(driver.as_ref(), config)?, config) {
+    let fabric = probe::rdma::read_despite_topology(driver.as_ref(), config);
+    if let Some(error) = &fabric.topology_error {
+        tracing::warn!("no RDMA label: {error}");
+    } else if let Some(layer) = nearest_link_layer(&fabric, config) {
         let name = match layer {
             LinkLayer::InfiniBand => "infiniband",
             LinkLayer::Ethernet => "roce",

@@ -1,17 +1,20 @@
 //! Sending `tracing` events to a runtime's `--log` file in runc's formats, or to standard error.
 //!
 //! Decisions are `info` events, and those that give a container less than it may expect are `warn`
-//! events. `GPUSHIM_LOG=debug` adds each probe, and each error that is passed over.
+//! events. A `warn` event during a start reaches the container's user, whichever module raises it.
+//! `GPUSHIM_LOG=debug` adds each probe, and each error that is passed over.
 
 use std::fmt::{self, Display};
 use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use gpushim_core::text::one_line;
 use gpushim_core::wire::decision::Decision;
+use nix::sys::stat::fstat;
 use serde_json::json;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
@@ -21,6 +24,9 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 pub const VARIABLE: &str = "GPUSHIM_LOG";
 /// On standard error, a debug line has this after the program's name.
 pub const DEBUG_PREFIX: &str = "debug: ";
+
+/// The warnings so far, or `None` unless a container is being started.
+static CONTAINERS_WARNINGS: Mutex<Option<Vec<String>>> = Mutex::new(None);
 
 /// The file that a runtime's `--log` names.
 pub struct LogFile {
@@ -47,12 +53,30 @@ pub fn init(program: &'static str, file: Option<LogFile>) {
     }
 }
 
+/// From now on each warning also goes to standard error, once. At `create` that stream is the
+/// container's own, so its log shows the line. At other calls an engine may parse the stream.
+pub fn show_warnings_to_container() {
+    // If the engine has closed the stream, a file that gpushim opens would take its descriptor.
+    if fstat(io::stderr()).is_ok() {
+        containers_warnings().get_or_insert_default();
+    }
+}
+
+/// The warnings that have been shown to the container so far.
+pub fn shown_warnings() -> Vec<String> {
+    containers_warnings().clone().unwrap_or_default()
+}
+
+fn containers_warnings() -> MutexGuard<'static, Option<Vec<String>>> {
+    CONTAINERS_WARNINGS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub fn decisions(decisions: &[Decision]) {
-    for Decision { subject, reason, warning } in decisions {
-        if *warning {
-            warn!("{subject}: {reason}");
+    for decision in decisions {
+        if decision.warning {
+            warn!("{decision}");
         } else {
-            info!("{subject}: {reason}");
+            info!("{decision}");
         }
     }
 }
@@ -82,9 +106,23 @@ impl<S: Subscriber> Layer<S> for Output {
             name => text += &format!(" {name}={value:?}"),
         });
         let (program, level, text) = (self.program, *event.metadata().level(), one_line(&text));
+        let mut is_for_container = false;
+        if level == Level::WARN
+            && let Some(shown) = &mut *containers_warnings()
+        {
+            if shown.contains(&text) {
+                return;
+            }
+            shown.push(text.clone());
+            is_for_container = true;
+        }
         // An error goes to both places, because Docker shows only the file and Podman only stderr.
-        if self.file.is_none() || level == Level::ERROR {
-            let prefix = if level == Level::DEBUG { DEBUG_PREFIX } else { "" };
+        if self.file.is_none() || level == Level::ERROR || is_for_container {
+            let prefix = match level {
+                Level::DEBUG => DEBUG_PREFIX,
+                Level::WARN => "warning: ",
+                _ => "",
+            };
             let _ = io::stderr().write_all(format!("{program}: {prefix}{text}\n").as_bytes());
         }
         if let Some(LogFile { path, json }) = &self.file {

@@ -3,11 +3,12 @@
 use anyhow::{Context, Result};
 use gpushim_core::facts::preparation::Preparation;
 use gpushim_core::facts::specs::SpecDevices;
-use gpushim_core::plan::{Plan, plan, toolkit_hooks};
+use gpushim_core::plan::{Plan, plan, toolkit_hooks, warnings};
 use gpushim_core::policy::{Admitted, Pod, admit};
 use gpushim_core::request::Request;
 use gpushim_core::start::Start;
 
+use crate::log;
 use crate::prepare::prepare;
 use crate::probe::{self, Pending};
 
@@ -25,9 +26,15 @@ pub fn preview(start: &Start) -> Result<Plan> {
 
 /// Prepares the host for a container that is about to start, and plans it.
 pub fn prepare_and_plan(start: &Start) -> Result<Plan> {
-    let Some(admitted) = admitted_request(start)? else { return plan_without_request(start) };
-    let facts = prepare(start.config, |pending| probe::facts(start, &admitted, pending))?;
-    plan(start, &admitted, &facts)
+    let mut plan = match admitted_request(start)? {
+        Some(admitted) => {
+            let facts = prepare(start.config, |pending| probe::facts(start, &admitted, pending))?;
+            plan(start, &admitted, &facts)?
+        }
+        None => plan_without_request(start)?,
+    };
+    warnings::add(start, &mut plan, &log::shown_warnings());
+    Ok(plan)
 }
 
 fn admitted_request(start: &Start) -> Result<Option<Admitted>> {

@@ -24,6 +24,7 @@ use procfs_core::process::MountInfo;
 pub const FLAG: &str = "--gpushim-enroot";
 
 pub fn run() -> Result<()> {
+    log::show_warnings_to_container();
     let root = path_from("ENROOT_ROOTFS")?;
     let mounts_file = path_from("ENROOT_MOUNTS")?;
     let environ_file = path_from("ENROOT_ENVIRON")?;

@@ -61,7 +61,10 @@ fn as_runtime(line: &CommandLine) -> Result<Infallible> {
     };
     let runtime = Runtime::find(line.wanted_runtime(), &config)?;
     match &line.verb {
-        Verb::Create(target) => create::edit_bundle(target, line, &runtime, &config, config_error)?,
+        Verb::Create(target) => {
+            log::show_warnings_to_container();
+            create::edit_bundle(target, line, &runtime, &config, config_error)?;
+        }
         Verb::Restore(target) => create::check_restore(target, &config)?,
         Verb::Exec { id, process } => exec::edit_process(id, process, line)?,
         Verb::Delete { id } => {

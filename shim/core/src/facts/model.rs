@@ -22,7 +22,8 @@ pub struct Facts {
     pub missing_toolkit_programs: Vec<PathBuf>,
     pub gpus: Option<GpuFacts>,
     pub rdma: Option<Fabric>,
-    /// The highest memlock limit that the caller can give.
+    /// The highest memlock limit that the caller can give, or the one that tasks bring to a shared
+    /// container.
     pub memlock_ceiling: Option<u64>,
     pub network: Option<Network>,
     /// What a start must first do to the host. The other facts already include the device nodes that

@@ -12,6 +12,17 @@ pub struct Network {
     pub plugins: Vec<PathBuf>,
     /// The caller has the privilege to make child links of the host's interfaces.
     pub may_attach: bool,
+    /// Read only for a Docker container with a new namespace, to which `[defaults]` would give a network.
+    pub docker: Option<DockerNetwork>,
+}
+
+/// What Docker's files say about a container's network. The bundle does not say.
+#[derive(Debug, PartialEq)]
+pub enum DockerNetwork {
+    Connected,
+    Denied,
+    /// The files could not be read, for this reason.
+    Unknown(String),
 }
 
 #[derive(Clone, Debug)]
@@ -30,6 +41,7 @@ pub enum Namespace {
     Host,
     /// The runtime will make one for this container.
     New,
-    /// The container joins an existing one, which has these interfaces.
+    /// The container joins an existing one, which has these interfaces. There are none if the
+    /// caller cannot look into it.
     Joined(Vec<Interface>),
 }

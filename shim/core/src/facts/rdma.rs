@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use gpushim_cdi::DeviceNode;
-use gpushim_config::Config;
+use gpushim_config::{Config, PciAddress};
 use serde::Serialize;
 
 use super::pci::{Closeness, PciPath};
@@ -22,6 +22,10 @@ pub struct Fabric {
     pub gpu_paths: Vec<PciPath>,
     /// The topology file that the PCI paths come from, if they do not come from sysfs.
     pub topology: Option<PathBuf>,
+    /// Why the topology file that the configuration names cannot be used.
+    pub topology_error: Option<String>,
+    /// Set if there is no device although the host has a card: the module that would provide one.
+    pub missing_module: Option<&'static str>,
 }
 
 #[derive(Clone, Debug)]
@@ -72,6 +76,21 @@ impl Fabric {
     /// The devices that a container can be given.
     pub fn usable(&self, config: &Config) -> Vec<&RdmaDevice> {
         self.devices.iter().filter(|device| device.obstacle(config).is_none()).collect()
+    }
+
+    /// A card's second port or a spare NIC is often unplugged on purpose. So a device is expected to be
+    /// active only if it shares a PCIe switch with a GPU, or if it is InfiniBand and no other device
+    /// is active.
+    pub fn should_be_active(&self, device: &RdmaDevice, active: &[&RdmaDevice]) -> bool {
+        let card = |device: &RdmaDevice| device.pci.address.map(PciAddress::first_function);
+        if active.iter().any(|other| card(other) == card(device)) {
+            return false;
+        }
+        let is_beside_gpu =
+            self.gpu_paths.iter().any(|gpu| gpu.closeness(&device.pci) > Closeness::HostBridge);
+        let is_infiniband =
+            device.ports.iter().any(|port| port.link_layer == LinkLayer::InfiniBand);
+        is_beside_gpu || (is_infiniband && active.is_empty())
     }
 
     /// Whether any GPU shares a PCIe switch with an RDMA device. If none does, a hypervisor may be

@@ -1,7 +1,9 @@
 //! A plan that is being built, together with the inputs that each step of the planner reads.
 
+use std::fmt::Display;
 use std::path::Path;
 
+use anyhow::{Result, ensure};
 use gpushim_cdi::bundle::Env;
 use gpushim_cdi::{DeviceNode, Mount};
 use gpushim_config::Config;
@@ -47,6 +49,14 @@ impl<'a> Draft<'a> {
     /// Notes that the container gets less than its user may expect.
     pub fn warn(&mut self, subject: impl ToString, reason: impl ToString) {
         self.decide(subject.to_string(), reason.to_string(), true);
+    }
+
+    /// Warns that a key which the user set gives nothing. Fails instead if the user would not see
+    /// the warning.
+    pub fn warn_or_refuse(&mut self, subject: impl Display, reason: impl Display) -> Result<()> {
+        ensure!(self.start.shows_warnings(), "{subject}: {reason}");
+        self.warn(subject, reason);
+        Ok(())
     }
 
     fn decide(&mut self, subject: String, reason: String, warning: bool) {

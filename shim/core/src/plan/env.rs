@@ -5,23 +5,54 @@ use std::path::Path;
 
 use anyhow::Result;
 use gpushim_cdi::Mount;
-use gpushim_config::{Net, words};
+use gpushim_config::words;
 
 use super::draft::Draft;
 use super::{net, rdma};
 use crate::facts::network::{Namespace, Network};
 
 pub fn name_interfaces(draft: &mut Draft, interfaces: &[net::Chosen]) {
-    if draft.request.net.as_ref().is_some_and(|net| matches!(net.value, Net::Named(_))) {
-        let names = words::join(interfaces.iter().map(|interface| &interface.name), ",");
+    const VARIABLE: &str = "NCCL_SOCKET_IFNAME";
+    let named = interfaces.iter().filter(|interface| interface.is_named);
+    let names: Vec<&str> = named.map(|interface| &*interface.name).collect();
+    if !names.is_empty() {
+        warn_unless_selected(draft, VARIABLE, &names);
         // Without the "=", NCCL matches each name as a prefix.
-        set_unless_set(
-            draft,
-            "NCCL_SOCKET_IFNAME",
-            &format!("={names}"),
-            "the interfaces asked for",
+        let value = format!("={}", names.join(","));
+        set_unless_set(draft, VARIABLE, &value, "the interfaces asked for");
+    }
+}
+
+/// An image that was built for another cluster can make NCCL fall back to TCP in silence.
+pub fn warn_if_nccl_avoids(draft: &mut Draft, devices: &[rdma::Chosen]) {
+    let names: Vec<&str> = devices.iter().map(|chosen| &*chosen.device.name).collect();
+    warn_unless_selected(draft, "NCCL_IB_HCA", &names);
+    if draft.request.rdma.is_some() && draft.env("NCCL_IB_DISABLE").is_some_and(|v| v == "1") {
+        draft.warn("NCCL will not use RDMA", "the container has NCCL_IB_DISABLE=1; set it to 0");
+    }
+}
+
+fn warn_unless_selected(draft: &mut Draft, variable: &str, names: &[&str]) {
+    if let Some(list) = draft.env(variable)
+        && !names.iter().any(|name| nccl_selects(&list, name))
+    {
+        let names = names.join(",");
+        draft.warn(
+            format!("NCCL will not use {names}"),
+            format!("the container has {variable}={list}; set it to \"={names}\""),
         );
     }
+}
+
+/// In NCCL's lists, a leading "^" excludes, and then a leading "=" turns prefixes into exact names. A
+/// device's name may be followed by a port.
+fn nccl_selects(list: &str, name: &str) -> bool {
+    let (excludes, list) = list.strip_prefix('^').map_or((false, list), |rest| (true, rest));
+    let (is_exact, list) = list.strip_prefix('=').map_or((false, list), |rest| (true, rest));
+    let entries = list.split(',').filter(|entry| !entry.is_empty());
+    let mut entries = entries.map(|entry| entry.split(':').next().unwrap_or(entry));
+    let matches = |entry| if is_exact { name == entry } else { name.starts_with(entry) };
+    list.is_empty() || entries.any(matches) != excludes
 }
 
 pub fn hide_other_rdma_devices(

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use gpushim_cdi::bundle::Env;
 use gpushim_config::Gpus;
 
 use super::draft::Draft;
@@ -10,6 +11,7 @@ use crate::facts::gpu::{Gpu, GpuSet, Inventory};
 use crate::facts::numbering::{Numbering, labels};
 use crate::policy::{Allocation, AllocationSource};
 use crate::request::Asked;
+use crate::vendor::is_vendor_variable;
 
 pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) -> Result<GpuSet> {
     let Draft { container, request, facts, .. } = *draft;
@@ -38,7 +40,7 @@ pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) ->
     if let Some(failure) = inventory.failure() {
         draft.warn("a GPU has failed", failure);
     }
-    warn_if_withdrawn(draft);
+    warn_if_withdrawn(draft)?;
     if request.allocated_gpus {
         check_default_gpus(draft, inventory, allocation)?;
         claim(&allocation.default_gpus, "the allocation");
@@ -58,10 +60,15 @@ pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) ->
     Ok(own.into_keys().collect())
 }
 
-pub fn warn_if_withdrawn(draft: &mut Draft) {
-    if let Some(asked) = &draft.request.withdrawn {
-        draft.warn("no GPU", format!("{asked}: the kubelet has allocated none to this container"));
+pub fn warn_if_withdrawn(draft: &mut Draft) -> Result<()> {
+    let Some(asked) = &draft.request.withdrawn else { return Ok(()) };
+    let reason = format!("{asked}: the kubelet has allocated none to this container");
+    // An image's variable is no key that the user set.
+    if is_vendor_variable(Env::split(&asked.origin).0) {
+        draft.warn("no GPU", reason);
+        return Ok(());
     }
+    draft.warn_or_refuse("no GPU", reason)
 }
 
 pub fn describe(gpu: &Gpu, label: &str) -> String {
@@ -96,7 +103,13 @@ fn select(
         return Ok(GpuSet::new());
     }
     if asked.value == Gpus::All && is_scheduled && allocation.gpus.is_empty() {
-        draft.warn("no GPU", format!("{asked}: the allocation is empty"));
+        let reason = format!("{asked}: the allocation is empty");
+        // An image's variable is no key that the user set.
+        if draft.request.gpus.as_ref() == Some(asked) {
+            draft.warn_or_refuse("no GPU", reason)?;
+        } else {
+            draft.warn("no GPU", reason);
+        }
         return Ok(GpuSet::new());
     }
     let origin = || asked.to_string();
@@ -116,7 +129,7 @@ fn select(
         inventory.check_none_failed().with_context(origin)?;
     }
     let open = inventory.gpus.chunk_by(|a, b| a.info.card == b.info.card).count();
-    if !is_scheduled && open < listed {
+    if asked.value == Gpus::All && !is_scheduled && open < listed {
         draft.warn(asked, format!("this caller can open only {open} of the {listed} GPUs"));
     }
     allocation.select(&asked.value, numbering).with_context(origin)

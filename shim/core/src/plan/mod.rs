@@ -4,7 +4,10 @@ pub mod catalog;
 mod draft;
 mod driver;
 mod env;
+mod fabric;
 mod gpus;
+mod isolation;
+mod memlock;
 mod model;
 mod mps;
 mod net;
@@ -12,6 +15,7 @@ pub mod pairing;
 mod peers;
 pub mod pool;
 mod rdma;
+mod rdma_faults;
 pub mod root;
 mod search_paths;
 mod shared_container;
@@ -19,9 +23,10 @@ mod shm;
 mod specs;
 pub mod toolkit_hooks;
 mod visibility;
+pub mod warnings;
 
 use anyhow::{Context, Result};
-use gpushim_config::{Gpus, Rdma};
+use gpushim_config::Gpus;
 
 use self::draft::Draft;
 pub use self::model::Plan;
@@ -43,11 +48,13 @@ pub fn plan(start: &Start, admitted: &Admitted, facts: &Facts) -> Result<Plan> {
         None => add_no_gpu(&mut draft)?,
     };
 
-    let (rdma, interfaces) = choose_rdma_and_interfaces(&mut draft, &cards)?;
+    let fabric::Chosen { rdma, interfaces } = fabric::choose(&mut draft, &cards)?;
     let by_variable = rdma::choose_by_variable(&mut draft)?;
     rdma::add(&mut draft, &[rdma.as_slice(), &by_variable].concat())?;
+    rdma_faults::warn(&mut draft, &rdma, &cards)?;
     env::name_interfaces(&mut draft, &interfaces);
     if !rdma.is_empty() {
+        env::warn_if_nccl_avoids(&mut draft, &rdma);
         env::hide_other_rdma_devices(&mut draft, &rdma, &interfaces)?;
     }
     net::add(&mut draft, interfaces);
@@ -61,6 +68,7 @@ pub fn plan(start: &Start, admitted: &Admitted, facts: &Facts) -> Result<Plan> {
     if (has_several_gpus || !rdma.is_empty()) && draft.request.mps.is_none() {
         shm::grow(&mut draft);
     }
+    warnings::set_variable(start, &mut draft.plan);
     Ok(draft.plan)
 }
 
@@ -76,7 +84,8 @@ fn add_gpus(draft: &mut Draft, facts: &GpuFacts) -> Result<Vec<Card>> {
     let inventory = &facts.inventory;
     let pod = draft.admitted.pod();
     let allocation = Allocation::of(draft.start, pod, inventory, facts.scheduler_allocates_gpus)?;
-    if shared_container::add_every_gpu(draft, facts, &allocation) {
+    if shared_container::add_every_gpu(draft, facts, &allocation)? {
+        peers::check_shared_container(draft, inventory)?;
         driver::add(draft, facts, &GpuSet::new())?;
         mps::add(draft, facts.mps.as_ref())?;
         let cards = inventory.loaded_driver()?.cards.iter();
@@ -104,33 +113,8 @@ fn add_gpus(draft: &mut Draft, facts: &GpuFacts) -> Result<Vec<Card>> {
 
 /// For a container with no GPU, refuses or warns about the parts of its request that need one.
 fn add_no_gpu(draft: &mut Draft) -> Result<Vec<Card>> {
-    gpus::warn_if_withdrawn(draft);
+    gpus::warn_if_withdrawn(draft)?;
     peers::refuse_without_gpu(draft)?;
     mps::add(draft, None)?;
     Ok(Vec::new())
-}
-
-/// RDMA devices and interfaces are chosen together, because a RoCE device is useless without its
-/// interface.
-fn choose_rdma_and_interfaces<'a>(
-    draft: &mut Draft<'a>,
-    cards: &[Card],
-) -> Result<(Vec<rdma::Chosen<'a>>, Vec<net::Chosen>)> {
-    let Some(asked) = draft.request.rdma_or_default(draft.config, !cards.is_empty()) else {
-        return Ok((Vec::new(), net::choose(draft, &[])?));
-    };
-    let error = match rdma::choose(draft, &asked, cards) {
-        Ok(devices) => match net::choose(draft, &devices) {
-            Ok(interfaces) => return Ok((devices, interfaces)),
-            // `auto` may do without RDMA, but not without an interface that was asked for.
-            Err(error) if draft.request.net.is_some() => return Err(error),
-            Err(error) => error,
-        },
-        Err(error) => error,
-    };
-    if asked.value != Rdma::Auto {
-        return Err(error);
-    }
-    draft.note("no RDMA", format!("{error:#}"));
-    Ok((Vec::new(), net::choose_named(draft)?))
 }

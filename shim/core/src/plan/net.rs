@@ -9,6 +9,7 @@ use super::pool::Pool;
 use super::rdma;
 use crate::facts::network::{Interface, Namespace};
 use crate::facts::rdma::LinkLayer;
+use crate::request::Asked;
 use crate::wire::link::{Attachment, child_index};
 
 const USE_HOST_NETWORK: &str = "use the host's network";
@@ -16,60 +17,117 @@ const USE_HOST_NETWORK: &str = "use the host's network";
 pub struct Chosen {
     /// The interface's name in the container.
     pub name: String,
+    /// `gpushim/net` or `[defaults] net` lists it.
+    pub is_named: bool,
+    /// It comes from `[defaults] net`.
+    pub is_by_default: bool,
+    /// The container's namespace does not have it yet.
+    pub is_new_link: bool,
     /// `None` in the host's network namespace, which has the interface already.
     attachment: Option<Attachment>,
     reason: String,
 }
 
-/// The interfaces that were asked for, or else those that `devices` cannot work without.
-pub fn choose(draft: &Draft, devices: &[rdma::Chosen]) -> Result<Vec<Chosen>> {
-    let asked = draft.request.net.as_ref();
-    if let Some(asked) = asked {
-        if asked.value != Net::Nearest {
-            return choose_named(draft);
+/// Why an interface is wanted.
+struct Wanted {
+    reason: String,
+    is_named: bool,
+    is_by_default: bool,
+}
+
+/// The interfaces that are `asked` for, and those that `devices` cannot work without.
+pub fn choose(
+    draft: &mut Draft,
+    asked: Option<&Asked<Net>>,
+    devices: &[rdma::Chosen],
+) -> Result<Vec<Chosen>> {
+    let mut chosen = choose_named(draft, asked)?;
+    let is_by_user = draft.request.net.is_some();
+    let nearest = asked.filter(|asked| asked.value == Net::Nearest);
+    match asked {
+        Some(Asked { value: Net::None, .. }) => return Ok(chosen),
+        // The user's list is the whole list. A default's is not, as it is meant for every request.
+        Some(asked @ Asked { value: Net::Named(names), .. }) if is_by_user => {
+            warn_of_unnamed_roce(draft, asked, names, devices)?;
+            return Ok(chosen);
         }
-        ensure!(
+        Some(asked) if is_by_user => ensure!(
             !devices.is_empty(),
             "{asked}: this needs an RDMA device, and the container has none; add \
              gpushim/rdma=nearest, or name an interface"
-        );
+        ),
+        _ => {}
     }
-    let mut chosen = Vec::new();
     for rdma::Chosen { device, .. } in devices {
         for port in device.active_ports() {
-            let reason = match asked {
-                Some(asked) => format!("{asked}: the interface of {}", device.name),
-                None if port.link_layer == LinkLayer::Ethernet => {
-                    format!("RoCE on {} needs its interface", device.name)
+            let is_roce = port.link_layer == LinkLayer::Ethernet;
+            let is_required = is_roce || is_by_user;
+            let reason = match nearest {
+                Some(asked) if is_required || port.interface.is_some() => {
+                    format!("{asked}: the interface of {}", device.name)
                 }
-                None => continue,
+                None if is_roce => format!("RoCE on {} needs its interface", device.name),
+                _ => continue,
             };
+            let is_by_default = nearest.is_some() && !is_by_user;
+            let wanted = Wanted { reason, is_named: false, is_by_default };
             let name = port.interface.as_deref().context("the port has no interface");
-            if let Err(error) = name.and_then(|name| choose_one(draft, name, &reason, &mut chosen))
-            {
-                bail!("{reason}: {error:#}; or set gpushim/net=none if something else provides it");
-            }
+            let Err(error) = name.and_then(|name| choose_one(draft, name, &wanted, &mut chosen))
+            else {
+                continue;
+            };
+            let problem = format!("{}: {error:#}", wanted.reason);
+            ensure!(
+                !is_required,
+                "{problem}; or set gpushim/net=none if something else provides it"
+            );
+            draft.warn("no interface", problem);
         }
     }
     Ok(chosen)
 }
 
-/// The interfaces that `gpushim/net` lists by name.
-pub fn choose_named(draft: &Draft) -> Result<Vec<Chosen>> {
+/// The interfaces that `asked` lists by name.
+pub fn choose_named(draft: &Draft, asked: Option<&Asked<Net>>) -> Result<Vec<Chosen>> {
     let mut chosen = Vec::new();
-    if let Some(asked) = &draft.request.net
-        && let Net::Named(names) = &asked.value
-    {
+    if let Some(Asked { value: Net::Named(names), origin }) = asked {
+        let is_by_default = draft.request.net.is_none();
+        let wanted = Wanted { reason: origin.clone(), is_named: true, is_by_default };
         for name in names {
-            choose_one(draft, name, &asked.origin, &mut chosen)
-                .with_context(|| asked.to_string())?;
+            choose_one(draft, name, &wanted, &mut chosen).with_context(|| origin.clone())?;
         }
     }
     Ok(chosen)
+}
+
+fn warn_of_unnamed_roce(
+    draft: &mut Draft,
+    asked: &Asked<Net>,
+    names: &[String],
+    devices: &[rdma::Chosen],
+) -> Result<()> {
+    if matches!(draft.facts.network()?.namespace, Namespace::Host) {
+        return Ok(());
+    }
+    // A VLAN, such as eth2.100, uses its parent's device.
+    let is_named = |interface: &str| {
+        names.iter().any(|name| name == interface || name.split('.').next() == Some(interface))
+    };
+    for rdma::Chosen { device, .. } in devices {
+        let roce = device.active_ports().filter(|port| port.link_layer == LinkLayer::Ethernet);
+        let interfaces: Vec<&str> = roce.filter_map(|port| port.interface.as_deref()).collect();
+        if !interfaces.is_empty() && !interfaces.iter().any(|interface| is_named(interface)) {
+            draft.warn(
+                format!("RoCE on {} has no interface", device.name),
+                format!("{asked} leaves out {}; add it to the list", interfaces.join(" and ")),
+            );
+        }
+    }
+    Ok(())
 }
 
 pub fn add(draft: &mut Draft, interfaces: Vec<Chosen>) {
-    for Chosen { name, attachment, reason } in interfaces {
+    for Chosen { name, attachment, reason, .. } in interfaces {
         let how = match &attachment {
             None => "the host's".into(),
             Some(Attachment { mode, parent, ipam, .. }) => {
@@ -83,7 +141,7 @@ pub fn add(draft: &mut Draft, interfaces: Vec<Chosen>) {
 }
 
 /// Adds the host's interface `name` to `chosen`, unless it is there already.
-fn choose_one(draft: &Draft, name: &str, reason: &str, chosen: &mut Vec<Chosen>) -> Result<()> {
+fn choose_one(draft: &Draft, name: &str, wanted: &Wanted, chosen: &mut Vec<Chosen>) -> Result<()> {
     let network = draft.facts.network()?;
     let Some(parent) = network.interfaces.iter().find(|interface| interface.name == name) else {
         let names = network.interfaces.iter().map(|interface| interface.name.as_str());
@@ -96,26 +154,36 @@ fn choose_one(draft: &Draft, name: &str, reason: &str, chosen: &mut Vec<Chosen>)
     if chosen.iter().any(is_same_parent) {
         return Ok(());
     }
-    let attachment = match &network.namespace {
+    let present = match &network.namespace {
         Namespace::Host => None,
-        Namespace::New => Some(attachment(draft, parent, child_name(parent, &[], chosen))?),
-        Namespace::Joined(present) => {
-            Some(attachment(draft, parent, child_name(parent, present, chosen))?)
-        }
+        Namespace::New => Some(&[][..]),
+        Namespace::Joined(present) => Some(present.as_slice()),
     };
+    let Wanted { ref reason, is_named, is_by_default } = *wanted;
+    let attach = |present| attachment(draft, parent, child_name(parent, present, chosen), wanted);
+    let attachment = present.map(attach).transpose()?;
     let name = attachment.as_ref().map_or(name, |attachment| &attachment.name).to_owned();
-    chosen.push(Chosen { name, attachment, reason: reason.into() });
+    let is_new_link = present.is_some_and(|links| !links.iter().any(|link| link.name == name));
+    let reason = reason.clone();
+    chosen.push(Chosen { name, is_named, is_by_default, is_new_link, attachment, reason });
     Ok(())
 }
 
-fn attachment(draft: &Draft, parent: &Interface, child_name: String) -> Result<Attachment> {
+fn attachment(
+    draft: &Draft,
+    parent: &Interface,
+    child_name: String,
+    wanted: &Wanted,
+) -> Result<Attachment> {
     let (config, network, pod) = (draft.config, draft.facts.network()?, draft.admitted.pod());
     let (name, file) = (&parent.name, config.path.display());
     ensure!(
         parent.ethernet,
         "{name} is not Ethernet, so it cannot have a macvlan or ipvlan child; {USE_HOST_NETWORK}"
     );
-    draft.admitted.check_may_attach(config)?;
+    if !wanted.is_by_default {
+        draft.admitted.check_may_attach(config)?;
+    }
     let Some(offer) = config.network_for(name) else {
         bail!("{name} is not listed; add it as a [[network]] in {file}, or {USE_HOST_NETWORK}");
     };

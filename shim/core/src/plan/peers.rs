@@ -1,6 +1,6 @@
 //! Peers: GPUs that the container may reach over CUDA IPC, but does not compute on.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use gpushim_config::Peers;
 
 use super::draft::Draft;
@@ -18,7 +18,7 @@ pub fn add(
     own: &GpuSet,
 ) -> Result<GpuSet> {
     let mut peers = GpuSet::new();
-    let Some(asked) = requested(draft) else { return Ok(peers) };
+    let Some(asked) = draft.request.peers_or_default(draft.config) else { return Ok(peers) };
     if own.is_empty() {
         refuse_without_gpu(draft)?;
         return Ok(peers);
@@ -26,7 +26,7 @@ pub fn add(
     let all = &inventory.gpus;
     let whole_gpus = inventory.matching(|gpu| gpu.info.mig.is_none());
     if own.is_disjoint(&whole_gpus) {
-        draft.warn("no peers", format!("{asked}: a MIG device cannot reach another GPU's memory"));
+        report_none(draft, &asked, "a MIG device cannot reach another GPU's memory")?;
         return Ok(peers);
     }
 
@@ -46,38 +46,74 @@ pub fn add(
 
     let job = draft.start.job.as_ref();
     if let Some(job) = job.filter(|job| cgroup_hides_peers(job, inventory, &peers)) {
-        let (open, advice) = (all.len(), job.scheduler.task_sharing_advice);
-        draft.warn(
-            "peers are out of reach",
-            format!(
-                "{asked}: the task's device cgroup allows {open} of the host's GPUs, and cannot be \
-                 widened; {advice}"
-            ),
-        );
-    } else if peers.is_empty() && own.len() < allocation.reach.len() {
-        draft.warn(
-            "no peers",
-            format!("{asked}: no other GPU is linked; \"all\" gives peers over PCIe"),
-        );
+        report_out_of_reach(draft, &asked, job, inventory, peers.is_empty())?;
     } else if peers.is_empty() {
-        draft.note("no peers", format!("{asked}: every possible peer is already an own GPU"));
+        let is_linked = |a: &usize| own.iter().any(|b| all[*a].info.is_linked_to(&all[*b].info));
+        let is_jobs_only_gpu = job.is_some_and(|job| job.gpu_count == Some(1));
+        if own.len() >= allocation.reach.len() || own.iter().any(is_linked) || is_jobs_only_gpu {
+            draft.note("no peers", format!("{asked}: every possible peer is already an own GPU"));
+        } else {
+            report_none(draft, &asked, "no other GPU is linked; \"all\" gives peers over PCIe")?;
+        }
     }
     Ok(peers)
 }
 
-/// Asking for peers without a GPU is a mistake, unless a scheduler chose how many GPUs there are.
-pub fn refuse_without_gpu(draft: &mut Draft) -> Result<()> {
-    let Some(asked) = requested(draft) else { return Ok(()) };
-    ensure!(
-        AllocationSource::of(draft.start, draft.admitted.pod()) != AllocationSource::Host,
-        "{asked}: a container with no GPU has no peers; add gpushim/gpus"
-    );
-    draft.warn("no peers", format!("{asked}: the container has no GPU"));
+/// A container that tasks share has every GPU's device node, so only a task's cgroup can hide a peer.
+pub fn check_shared_container(draft: &mut Draft, inventory: &Inventory) -> Result<()> {
+    if let Some(asked) = draft.request.peers_or_default(draft.config)
+        && let Some(job) = &draft.start.job
+        && job.gpu_count.is_some_and(|count| count > inventory.gpus.len().max(1))
+    {
+        report_out_of_reach(draft, &asked, job, inventory, true)?;
+    }
     Ok(())
 }
 
-fn requested<'a>(draft: &Draft<'a>) -> Option<&'a Asked<Peers>> {
-    draft.request.peers.as_ref().filter(|asked| asked.value != Peers::None)
+/// Asking for peers without a GPU is a mistake, unless a scheduler chose how many GPUs there are.
+pub fn refuse_without_gpu(draft: &mut Draft) -> Result<()> {
+    let asked = draft.request.peers.as_ref().filter(|asked| asked.value != Peers::None);
+    let Some(asked) = asked else { return Ok(()) };
+    let reason = format!("{asked}: the container has no GPU");
+    match AllocationSource::of(draft.start, draft.admitted.pod()) {
+        AllocationSource::Host => {
+            bail!("{asked}: a container with no GPU has no peers; add gpushim/gpus")
+        }
+        AllocationSource::Job => draft.note("no peers", reason),
+        AllocationSource::Pod => draft.warn_or_refuse("no peers", reason)?,
+    }
+    Ok(())
+}
+
+/// Reports that the hardware offers no peer. `[defaults]` is meant for such hosts too.
+fn report_none(draft: &mut Draft, asked: &Asked<Peers>, reason: &str) -> Result<()> {
+    let reason = format!("{asked}: {reason}");
+    if draft.request.peers.is_some() {
+        return draft.warn_or_refuse("no peers", reason);
+    }
+    draft.note("no peers", reason);
+    Ok(())
+}
+
+fn report_out_of_reach(
+    draft: &mut Draft,
+    asked: &Asked<Peers>,
+    job: &Job,
+    inventory: &Inventory,
+    gives_nothing: bool,
+) -> Result<()> {
+    const SUBJECT: &str = "peers are out of reach";
+    let (open, advice) = (inventory.gpus.len(), job.scheduler.task_sharing_advice);
+    let reason = format!(
+        "{asked}: the task's device cgroup allows {open} of the host's GPUs, and cannot be widened; \
+         {advice}"
+    );
+    // A job that does not count its GPUs may have no second one.
+    if gives_nothing && draft.request.peers.is_some() && job.gpu_count.is_some() {
+        return draft.warn_or_refuse(SUBJECT, reason);
+    }
+    draft.warn(SUBJECT, reason);
+    Ok(())
 }
 
 /// Whether the job has GPUs on this host that the task cannot open. If the scheduler gives no GPU

@@ -1,12 +1,13 @@
 //! The container's RDMA devices.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, bail, ensure};
-use gpushim_cdi::bundle::view::Rlimit;
 use gpushim_config::{Config, PciAddress, Rdma, words};
 
 use super::draft::Draft;
+use super::memlock;
 use super::pairing::pair;
-use crate::facts::UNLIMITED_MEMLOCK;
 use crate::facts::network::Namespace;
 use crate::facts::rdma::{Fabric, LinkLayer, RdmaDevice};
 use crate::request::{Asked, VendorRdma};
@@ -61,8 +62,7 @@ pub fn add(draft: &mut Draft, chosen: &[Chosen]) -> Result<()> {
     if chosen.is_empty() {
         return Ok(());
     }
-    let Draft { config, request, facts, .. } = *draft;
-    let fabric = facts.rdma()?;
+    let fabric = draft.facts.rdma()?;
     for Chosen { device, reason } in chosen {
         if let Some(node) = &device.node
             && !draft.plan.rdma.contains(&device.name)
@@ -72,52 +72,39 @@ pub fn add(draft: &mut Draft, chosen: &[Chosen]) -> Result<()> {
             draft.note(format!("RDMA device {} ({})", device.name, node.path.display()), reason);
         }
     }
-    if request.rdma.as_ref().is_some_and(|asked| asked.value == Rdma::All) {
-        for device in fabric.devices.iter().filter(|device| config.rdma.includes(&device.name)) {
-            if let Some(obstacle) = device.obstacle(config) {
-                draft.warn(
-                    format!("RDMA device {} is left out", device.name),
-                    format!("it {obstacle}"),
-                );
-            }
-        }
-    }
     match &fabric.connection_manager {
         Some(node) => draft.give([node]),
         // EFA does not use the connection manager.
         None if chosen.iter().all(|c| c.device.link_layer() == Some(LinkLayer::Other)) => {}
         None => draft.warn("no rdma_cm", "librdmacm will not work until rdma_ucm is loaded"),
     }
-    raise_memlock(draft)
+    memlock::raise(draft)
 }
 
-fn raise_memlock(draft: &mut Draft) -> Result<()> {
-    if draft.container.bundle.process.rlimits.iter().any(Rlimit::is_memlock) {
-        draft.note("memlock", "left as the bundle sets it");
-        return Ok(());
-    }
-    let ceiling = draft.facts.memlock_ceiling()?;
-    draft.plan.memlock = Some(ceiling);
-    if ceiling == UNLIMITED_MEMLOCK {
-        draft.note("memlock unlimited", "RDMA pins the memory that it moves");
+/// Why `auto` gives nothing although nothing is wrong, if that is so.
+pub fn why_auto_is_needless(draft: &Draft) -> Result<Option<&'static str>> {
+    let fabric = draft.facts.rdma()?;
+    Ok(if fabric.devices.is_empty() && fabric.missing_module.is_none() {
+        Some("this host has no RDMA device")
+    } else if has_rdma_already(draft, fabric) {
+        Some("the bundle has an RDMA device already")
     } else {
-        draft.warn(
-            format!("memlock {} KiB", ceiling >> 10),
-            "the most that this caller can give; raise the caller's limit for larger buffers",
-        );
-    }
-    Ok(())
+        None
+    })
 }
 
 fn select<'a>(draft: &Draft<'a>, asked: &Asked<Rdma>, cards: &[Card]) -> Result<Vec<Chosen<'a>>> {
     let (config, fabric) = (draft.config, draft.facts.rdma()?);
+    if let Some(module) = fabric.missing_module {
+        bail!("this host has an RDMA card, but no RDMA device; run `sudo modprobe {module}`");
+    }
     ensure!(
         !fabric.devices.is_empty(),
         "this host has no RDMA device; load its driver, or ask for \"auto\" to make RDMA optional"
     );
     check_namespace_mode(draft)?;
-    if asked.value == Rdma::Auto {
-        ensure!(!has_rdma_already(draft, fabric), "the bundle has an RDMA device already");
+    if let Some(error) = &fabric.topology_error {
+        bail!("{error}; correct [rdma] topology in {}", config.path.display());
     }
     if let Rdma::Named(names) = &asked.value {
         let devices = names.iter().map(|name| by_name(fabric, config, name));
@@ -126,9 +113,7 @@ fn select<'a>(draft: &Draft<'a>, asked: &Asked<Rdma>, cards: &[Card]) -> Result<
 
     let usable = fabric.usable(config);
     if usable.is_empty() {
-        let describe = |d: &RdmaDevice| Some(format!("{} {}", d.name, d.obstacle(config)?));
-        let obstacles = words::join(fabric.devices.iter().filter_map(describe), "; ");
-        bail!("no RDMA device can be given: {obstacles}");
+        bail!("no RDMA device can be given: {}", describe_obstacles(fabric, config));
     }
     if asked.value == Rdma::All || cards.is_empty() {
         return Ok(with_reason(usable, &asked.origin));
@@ -147,6 +132,21 @@ fn select<'a>(draft: &Draft<'a>, asked: &Asked<Rdma>, cards: &[Card]) -> Result<
         }
     }
     Ok(chosen)
+}
+
+/// Names each obstacle once, so that the message stays short on a host with many devices.
+fn describe_obstacles(fabric: &Fabric, config: &Config) -> String {
+    let mut names: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+    for device in &fabric.devices {
+        if let Some(obstacle) = device.obstacle(config) {
+            names.entry(obstacle).or_default().push(&device.name);
+        }
+    }
+    let describe = |(obstacle, names): (&String, &Vec<&str>)| match names.len() - 1 {
+        0 => format!("{} {obstacle}", names[0]),
+        others => format!("{} {obstacle}, and the same goes for {others} more", names[0]),
+    };
+    words::join(names.iter().map(describe), "; ")
 }
 
 fn with_reason<'a>(devices: Vec<&'a RdmaDevice>, reason: &str) -> Vec<Chosen<'a>> {

@@ -1,5 +1,6 @@
 //! The GPUs of a container that all the tasks of a job step share, as they do under Pyxis.
 
+use anyhow::Result;
 use gpushim_config::Gpus;
 
 use super::draft::Draft;
@@ -12,10 +13,10 @@ use crate::vendor::Vendor;
 ///
 /// A shared container's variables would overwrite those of each task. So it gets every GPU's device
 /// node and no visibility variable, and Slurm's cgroups and variables keep the tasks apart.
-pub fn add_every_gpu(draft: &mut Draft, facts: &GpuFacts, allocation: &Allocation) -> bool {
+pub fn add_every_gpu(draft: &mut Draft, facts: &GpuFacts, allocation: &Allocation) -> Result<bool> {
     let Draft { start, container, request, .. } = *draft;
     let Some(nodes) = facts.every_gpu_node.as_ref().filter(|nodes| !nodes.is_empty()) else {
-        return false;
+        return Ok(false);
     };
     let declines =
         request.gpus.iter().chain(&request.vendor_gpus).any(|asked| asked.value == Gpus::None);
@@ -23,7 +24,7 @@ pub fn add_every_gpu(draft: &mut Draft, facts: &GpuFacts, allocation: &Allocatio
     let step_has_gpus =
         !allocation.gpus.is_empty() || start.job.as_ref().is_some_and(Job::has_gpus_on_host);
     if declines || !step_has_gpus {
-        return false;
+        return Ok(false);
     }
 
     draft.serves_every_task = true;
@@ -33,10 +34,11 @@ pub fn add_every_gpu(draft: &mut Draft, facts: &GpuFacts, allocation: &Allocatio
         "the step's tasks share this container, and Slurm confines each",
     );
     if let Some(asked) = request.gpus.as_ref().filter(|asked| asked.value != Gpus::All) {
-        draft.warn(
+        draft.warn_or_refuse(
             asked,
-            "has no effect under Pyxis, where each task has the GPUs that Slurm gives it",
-        );
+            "this has no effect under Pyxis, where each task has the GPUs that Slurm gives it; \
+             unset it, and choose GPUs with srun's flags",
+        )?;
     }
     for name in Vendor::all().map(|vendor| vendor.table().visibility_variable) {
         if container.env(name).is_some() {
@@ -44,5 +46,5 @@ pub fn add_every_gpu(draft: &mut Draft, facts: &GpuFacts, allocation: &Allocatio
             draft.note(name, "left to each task");
         }
     }
-    true
+    Ok(true)
 }

@@ -4,6 +4,7 @@
 mod annotations;
 mod asked;
 pub mod cdi;
+mod defaults;
 mod model;
 mod needs;
 mod variables;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use gpushim_cdi::QualifiedName;
-use gpushim_config::{Config, Gpus, Mps, Net, Peers, Rdma};
+use gpushim_config::{Gpus, Mps, Net, Peers, Rdma};
 
 use super::annotations::{Annotations, Scope};
 use super::asked::Asked;
@@ -66,26 +66,13 @@ impl Request {
 
     /// A container that the engine has given a GPU also asks for whatever `[defaults]` adds.
     pub(crate) fn asks_for_anything(&self, start: &Start) -> bool {
-        let has_defaults = start.config.defaults.rdma != Rdma::None;
+        let has_defaults = start.config.defaults.give_anything();
         *self != Self::default() || (has_defaults && start.container.given_gpu_vendor().is_some())
     }
 
     /// Whether `gpushim/gpus` or the allocation asks for GPUs. Neither of them names a vendor.
     pub(crate) fn asks_for_gpus_of_any_vendor(&self) -> bool {
         self.allocated_gpus || self.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None)
-    }
-
-    /// The RDMA request, or else the configured default for a container with a GPU.
-    pub(crate) fn rdma_or_default(&self, config: &Config, has_gpu: bool) -> Option<Asked<Rdma>> {
-        let asked = match &self.rdma {
-            Some(asked) => asked.clone(),
-            None if has_gpu => Asked {
-                value: config.defaults.rdma.clone(),
-                origin: format!("[defaults] rdma in {}", config.path.display()),
-            },
-            None => return None,
-        };
-        (asked.value != Rdma::None).then_some(asked)
     }
 
     /// Fills in what the annotations have left open. An annotation overrides a vendor's variable.

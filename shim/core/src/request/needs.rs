@@ -51,7 +51,9 @@ impl<'a> Needs<'a> {
             rdma: asks_for_rdma || request.vendor_rdma.is_some(),
             for_every_task: start.caller.builds_for_every_task(),
             rdma_brings_interfaces: asks_for_rdma,
-            asks_for_interfaces: request.net.as_ref().is_some_and(|net| net.value != Net::None),
+            asks_for_interfaces: request
+                .net_or_default(start.config, has_gpus)
+                .is_some_and(|net| net.value != Net::None),
         }
     }
 

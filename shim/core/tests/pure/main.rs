@@ -10,3 +10,4 @@ mod pool;
 mod rdma;
 mod support;
 mod toolkit_hooks;
+mod warnings;

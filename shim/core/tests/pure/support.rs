@@ -291,6 +291,7 @@ impl Scenario {
             namespace: Namespace::New,
             plugins: vec!["/opt/cni/bin/host-local".into()],
             may_attach: true,
+            docker: None,
         }
     }
 }

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gpushim_config::{Config, PciAddress};
-use gpushim_core::facts::pci::Closeness;
+use gpushim_config::Config;
 use gpushim_core::facts::rdma::{Fabric, LinkLayer, RdmaDevice};
 use gpushim_host::log::PassOver;
 use gpushim_host::system::files::attribute;
@@ -36,7 +35,7 @@ pub fn check<'a>(fabric: &'a Fabric, config: &Config) -> (Vec<&'a RdmaDevice>, V
 fn ports(fabric: &Fabric, active: &[&RdmaDevice], inactive: &[&RdmaDevice]) -> Vec<Finding> {
     let mut faults = Vec::new();
     for device in inactive {
-        if should_be_active(device, fabric, active) {
+        if fabric.should_be_active(device, active) {
             let fix = format!(
                 "rdma link show {}/1  # then check its cable, its switch and the subnet manager",
                 shell::quote(&device.name)
@@ -50,20 +49,6 @@ fn ports(fabric: &Fabric, active: &[&RdmaDevice], inactive: &[&RdmaDevice]) -> V
     }
     let total = active.len() + inactive.len();
     problems_or_ok(faults, "ports", format!("{} of {total} RDMA devices are active", active.len()))
-}
-
-/// A card's second port or a spare NIC is often unplugged on purpose. So a device is expected to be
-/// active only if it shares a PCIe switch with a GPU, or if it is InfiniBand and no other device
-/// is active.
-fn should_be_active(device: &RdmaDevice, fabric: &Fabric, active: &[&RdmaDevice]) -> bool {
-    let card = |device: &RdmaDevice| device.pci.address.map(PciAddress::first_function);
-    if active.iter().any(|other| card(other) == card(device)) {
-        return false;
-    }
-    let is_beside_gpu =
-        fabric.gpu_paths.iter().any(|gpu| gpu.closeness(&device.pci) > Closeness::HostBridge);
-    let is_infiniband = device.ports.iter().any(|port| port.link_layer == LinkLayer::InfiniBand);
-    is_beside_gpu || (is_infiniband && active.is_empty())
 }
 
 fn device_nodes(fabric: &Fabric, active: &[&RdmaDevice]) -> Option<Finding> {

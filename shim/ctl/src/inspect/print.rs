@@ -44,7 +44,7 @@ fn rows(container: &Summary) -> Vec<Vec<String>> {
     ];
     for decision in &container.decisions {
         let title = if decision.warning { "warning" } else { "why" };
-        rows.push(row(title, format!("{}: {}", decision.subject, decision.reason)));
+        rows.push(row(title, decision.to_string()));
     }
     rows
 }

@@ -9,7 +9,7 @@ use gpushim_core::facts::gpu::Gpu;
 use gpushim_core::facts::numbering::{Numbering, in_library_order};
 use gpushim_core::facts::rdma::Fabric;
 use gpushim_core::vendor::{Vendor, hides_every_gpu};
-use gpushim_core::wire::decision::Decision;
+use gpushim_core::wire::decision::{Decision, WARNINGS_VARIABLE, split_warnings};
 use serde::Serialize;
 
 use super::access;
@@ -33,7 +33,8 @@ pub struct Summary {
     pub memlock: String,
     pub shm_bytes: Option<u64>,
     pub env: BTreeMap<String, String>,
-    /// The reasons for gpushim's edits. Empty if gpushim did not edit the container.
+    /// The reasons for gpushim's edits. For a container with no saved state, such as one under Pyxis,
+    /// there are only the warnings in its environment.
     pub decisions: Vec<Decision>,
     #[serde(skip)]
     pub process: Process,
@@ -77,7 +78,10 @@ impl Summary {
             memlock: process.memlock().unwrap_or_default(),
             shm_bytes: process.shm().map(|shm| shm.bytes),
             env: shown_variables(&env),
-            decisions: process.state.as_ref().map_or(Vec::new(), |state| state.decisions.clone()),
+            decisions: match &process.state {
+                Some(state) => state.decisions.clone(),
+                None => split_warnings(env.get(WARNINGS_VARIABLE).unwrap_or_default()),
+            },
             process,
         })
     }

@@ -2,6 +2,7 @@
 //! `Pending`, for `prepare` to carry out. The only files that probes write are their caches and locks.
 
 mod amd;
+mod docker;
 mod drm;
 pub mod gpus;
 pub mod hooks;
@@ -20,10 +21,12 @@ mod topology;
 pub mod vendor_probe;
 
 use anyhow::{Context, Result};
+use gpushim_core::caller::Caller;
 use gpushim_core::facts::{Facts, GpuFacts};
 use gpushim_core::policy::Admitted;
 use gpushim_core::request::GpuNeeds;
 use gpushim_core::start::Start;
+use nix::sys::resource::{Resource, getrlimit};
 
 pub use self::pending::Pending;
 use crate::system::privileges::memlock_ceiling;
@@ -39,12 +42,16 @@ pub fn facts(start: &Start, admitted: &Admitted, pending: &Pending) -> Result<Fa
     }
     if needs.rdma {
         let driver = facts.gpus.as_ref().and_then(|gpus| gpus.inventory.driver.as_ref());
-        let mut fabric = rdma::read(driver, start.config)?;
+        let mut fabric = rdma::read_despite_topology(driver, start.config);
         for device in &mut fabric.devices {
             device.can_open |= needs.for_every_task;
         }
         facts.rdma = Some(fabric);
-        facts.memlock_ceiling = Some(memlock_ceiling()?);
+        facts.memlock_ceiling = Some(if needs.for_every_task {
+            memlock_of_tasks(start.caller)?
+        } else {
+            memlock_ceiling()?
+        });
     }
     let has_rdma_devices = facts.rdma.as_ref().is_some_and(|fabric| !fabric.devices.is_empty());
     let is_exclusive = facts.rdma.as_ref().is_some_and(|fabric| fabric.exclusive);
@@ -53,6 +60,15 @@ pub fn facts(start: &Start, admitted: &Admitted, pending: &Pending) -> Result<Fa
     }
     facts.preparation = pending.steps();
     Ok(facts)
+}
+
+/// Slurm gives a task the submitter's soft limit, but only after Pyxis has built the container. Until
+/// then the limit is in a variable, where a "U" marks one that the user chose to propagate.
+fn memlock_of_tasks(caller: &Caller) -> Result<u64> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+    let propagated = caller.env.get("SLURM_RLIMIT_MEMLOCK");
+    let propagated = propagated.and_then(|bytes| bytes.trim_start_matches('U').parse().ok());
+    Ok(propagated.unwrap_or(soft).min(hard))
 }
 
 fn gpu_facts(

@@ -13,7 +13,10 @@ use nix::ifaddrs::getifaddrs;
 use nix::libc::ARPHRD_ETHER;
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
+use nix::unistd::{AccessFlags, access};
 
+use super::docker;
+use crate::log::PassOver;
 use crate::system::files::is_same_file;
 use crate::system::netns::within;
 use crate::system::privileges::has_capability;
@@ -23,11 +26,14 @@ pub(super) fn read(container: &Container, config: &Config) -> Result<Network> {
     let may_attach = has_capability(Capability::CAP_NET_ADMIN);
     let find_plugin = |offer: &gpushim_config::Network| {
         let mut paths = config.cni_dirs.iter().map(|dir| dir.join(offer.addresses.plugin()));
-        paths.find(|path| path.is_file())
+        paths.find(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok())
     };
+    let namespace = namespace(container, may_attach)?;
+    let asks_docker = matches!(namespace, Namespace::New) && config.defaults.give_network();
     Ok(Network {
         interfaces: interfaces()?,
-        namespace: namespace(container, may_attach)?,
+        docker: if asks_docker { docker::network(container) } else { None },
+        namespace,
         plugins: config.networks.iter().filter_map(find_plugin).collect(),
         may_attach,
     })
@@ -45,7 +51,10 @@ fn namespace(container: &Container, may_attach: bool) -> Result<Namespace> {
             return Ok(Namespace::Host);
         }
         ensure!(fs::metadata(path)?.is_file(), "it is not a namespace");
-        let links = if may_attach { within(&File::open(path)?, interfaces)? } else { Vec::new() };
+        let list = || within(&File::open(path)?, interfaces);
+        // A rootless engine can look into the namespaces that it has made, but not into others.
+        let links =
+            if may_attach { list()? } else { list().pass_over(path.display()).unwrap_or_default() };
         Ok(Namespace::Joined(links))
     };
     read().with_context(|| format!("cannot read the network namespace {}", path.display()))

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use gpushim_cdi::DeviceNode;
-use gpushim_config::Config;
+use gpushim_config::{Config, PciAddress};
 use gpushim_core::facts::gpu::Driver;
 use gpushim_core::facts::rdma::{Fabric, LinkLayer, Port, RdmaDevice};
 
@@ -17,9 +17,21 @@ use crate::system::files::{attribute, names_in};
 const DEVICES: &str = "/sys/class/infiniband";
 const VERBS: &str = "/sys/class/infiniband_verbs";
 const MELLANOX_PCI_VENDOR: &str = "0x15b3";
+/// The PCI drivers of cards that are sold for RDMA, each with the module that provides their RDMA
+/// devices. Other vendors' cards are left out, as most of them serve as plain Ethernet.
+const CARD_DRIVERS: [(&str, &str); 2] = [("mlx5_core", "mlx5_ib"), ("mlx4_core", "mlx4_ib")];
 
 /// `driver` is the GPUs' driver, if devices are to be paired with its GPUs.
 pub fn read(driver: Option<&Driver>, config: &Config) -> Result<Fabric> {
+    let fabric = read_despite_topology(driver, config);
+    if let Some(error) = &fabric.topology_error {
+        bail!("{error}");
+    }
+    Ok(fabric)
+}
+
+/// The same as `read`, except that a broken topology file only sets `Fabric::topology_error`.
+pub fn read_despite_topology(driver: Option<&Driver>, config: &Config) -> Fabric {
     tracing::debug!("probing the RDMA devices in {DEVICES}");
     // The number in `uverbsN` is unrelated to the device's name or order, so each is looked up.
     let device_of = |node: &str| attribute(Path::new(VERBS).join(node).join("ibdev"));
@@ -38,16 +50,30 @@ pub fn read(driver: Option<&Driver>, config: &Config) -> Result<Fabric> {
 
     let cards = driver.into_iter().flat_map(|driver| &driver.cards);
     let mut fabric = Fabric {
+        missing_module: if devices.is_empty() { missing_module() } else { None },
         devices,
         connection_manager: verbs_node("rdma_cm").filter(|node| can_open(&node.path)),
         exclusive: attribute("/sys/module/ib_core/parameters/netns_mode").as_deref() == Some("N"),
         gpu_paths: cards.copied().map(pci::path_of_address).collect(),
         topology: None,
+        topology_error: None,
     };
-    if let Some(topology) = topology::find(&fabric, config)? {
-        topology.apply_to(&mut fabric);
+    match topology::find(&fabric, config) {
+        Ok(Some(topology)) => topology.apply_to(&mut fabric),
+        Ok(None) => {}
+        Err(error) => fabric.topology_error = Some(format!("{error:#}")),
     }
-    Ok(fabric)
+    fabric
+}
+
+/// This looks at drivers and not at every PCI device, which would slow the start on a host without RDMA.
+fn missing_module() -> Option<&'static str> {
+    let is_missing = |(driver, module): &(&str, &str)| {
+        let has_card = |name: &String| PciAddress::parse(name).is_some();
+        names_in(Path::new("/sys/bus/pci/drivers").join(driver)).iter().any(has_card)
+            && !Path::new("/sys/module").join(module).exists()
+    };
+    CARD_DRIVERS.into_iter().find(is_missing).map(|(_, module)| module)
 }
 
 fn read_device(name: String, node: Option<DeviceNode>) -> RdmaDevice {

@@ -35,11 +35,16 @@ pub fn find(fabric: &Fabric, config: &Config) -> Result<Option<Topology>> {
         DIRS.iter().flat_map(|dir| names_in(dir).into_iter().map(|name| Path::new(dir).join(name)));
     let in_dirs =
         in_dirs.filter(|file| file.extension().is_some_and(|extension| extension == "xml"));
-    let files = named_in_nccl_conf().into_iter().chain(in_dirs);
-    Ok(Topology::best_fit(
-        files.filter_map(|file| read(&file).pass_over("a topology file")),
-        fabric,
-    ))
+    let found = in_dirs.filter_map(|file| read(&file).pass_over("a topology file"));
+    let (named, error) = match named_in_nccl_conf().map(|file| read(&file)).transpose() {
+        Ok(named) => (named, None),
+        Err(error) => (None, Some(error)),
+    };
+    let best = Topology::best_fit(named.into_iter().chain(found), fabric);
+    if let (None, Some(error)) = (&best, error) {
+        tracing::warn!("an RDMA device may be far from its GPU: {error:#}; correct /etc/nccl.conf");
+    }
+    Ok(best)
 }
 
 fn named_in_nccl_conf() -> Option<PathBuf> {
