@@ -14,6 +14,8 @@ need_nvidia_userland
 need_youki
 need_vm
 need_kubernetes
+need_conda apptainer apptainer=1.4
+unpack criu trixie install criu
 unpack slurm trixie install slurm-client slurmctld slurmd
 unpack podman bookworm install podman slirp4netns uidmap
 unpack rootless bookworm download rootlesskit

@@ -146,10 +146,15 @@ verbs_cargo() {
   CARGO_TARGET_DIR=$target cargo "$1" --manifest-path integration/verbs/Cargo.toml "${@:2}"
 }
 
+# need_conda NAME PACKAGE...: installs them from conda-forge into $tools/NAME, unless that is there.
+need_conda() {
+  local dir=$tools/$1
+  [ -e "$dir/bin" ] && return
+  command -v micromamba >/dev/null || { echo "install micromamba, to get $1" >&2; return 1; }
+  micromamba create -q -y -p "$dir" -c conda-forge "${@:2}" || { rm -rf "$dir"; return 1; }
+}
+
 # Kubernetes comes from conda-forge, because Debian has no kubelet.
 need_kubernetes() {
-  [ -e "$tools/kubernetes/bin/kubelet" ] && return
-  command -v micromamba >/dev/null || { echo "install micromamba, to get Kubernetes" >&2; return 1; }
-  micromamba create -q -y -p "$tools/kubernetes" -c conda-forge \
-    etcd kubernetes-helm kubernetes-{client,node,server}=1.34
+  need_conda kubernetes etcd kubernetes-helm kubernetes-{client,node,server}=1.34
 }

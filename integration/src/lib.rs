@@ -3,9 +3,11 @@
 //! A simulated host is a set of private namespaces with stand-in device nodes, sysfs, procfs and
 //! driver files at their real paths. The rest is real, so the product needs no test mode.
 
+pub mod apptainer;
 pub mod bundle;
 pub mod cgroups;
 pub mod containerd;
+pub mod criu;
 pub mod docker;
 pub mod enroot;
 pub mod host;

@@ -21,6 +21,7 @@ pub mod lower;
 pub mod plan;
 pub mod policy;
 pub mod request;
+pub mod restore;
 pub mod scheduler;
 pub mod start;
 pub mod text;

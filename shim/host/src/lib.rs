@@ -6,6 +6,7 @@
 
 pub mod bundle;
 pub mod caller;
+pub mod checkpoint;
 pub mod config;
 pub mod driver_store;
 pub mod inject;

@@ -66,6 +66,29 @@ const EXEC: Flags = Flags {
     switches: &["tty", "t", "detach", "d", "no-new-privs", "ignore-paused", "help", "h"],
 };
 
+/// `checkpoint` and `restore`.
+const CRIU: Flags = Flags {
+    with_value: &[
+        "bundle",
+        "b",
+        "config",
+        "f",
+        "console-socket",
+        "empty-ns",
+        "image-path",
+        "lsm-mount-context",
+        "lsm-profile",
+        "manage-cgroups-mode",
+        "network-lock",
+        "page-server",
+        "parent-path",
+        "pid-file",
+        "status-fd",
+        "work-path",
+    ],
+    switches: &["leave-running", "pre-dump", "detach", "d", "help", "h"],
+};
+
 const DELETE: Flags = Flags { with_value: &[], switches: &["force", "f", "help", "h"] };
 
 /// After an unknown flag, this list tells a verb from the value of that flag.
@@ -108,7 +131,11 @@ pub struct CommandLine<'a> {
 pub enum Verb<'a> {
     /// `create` or `run`.
     Create(BundleArgs<'a>),
-    Restore(BundleArgs<'a>),
+    Restore {
+        target: BundleArgs<'a>,
+        image_dir: Option<&'a Path>,
+    },
+    Checkpoint(CheckpointArgs<'a>),
     /// `exec --process`. Without that flag the runtime reads the edited bundle itself.
     Exec {
         id: &'a str,
@@ -129,6 +156,14 @@ pub struct BundleArgs<'a> {
     pub config: PathBuf,
 }
 
+#[derive(Debug, PartialEq)]
+pub struct CheckpointArgs<'a> {
+    pub id: &'a str,
+    pub image_dir: Option<&'a Path>,
+    /// Whether the runtime will stop the container afterwards.
+    pub stops: bool,
+}
+
 impl<'a> CommandLine<'a> {
     pub fn parse(args: &'a [OsString]) -> Self {
         let after_name = args.get(1..).unwrap_or_default();
@@ -138,8 +173,12 @@ impl<'a> CommandLine<'a> {
         let verb_at = if only_prints { None } else { global.operand };
         let rest = &after_name[verb_at.unwrap_or(after_name.len())..];
         let verb = rest.split_first().and_then(|(verb, rest)| match verb.to_str()? {
-            "create" | "run" => parse_bundle_args(rest).map(Verb::Create),
-            "restore" => parse_bundle_args(rest).map(Verb::Restore),
+            "create" | "run" => parse_bundle_args(rest, &CREATE).map(Verb::Create),
+            "restore" => Some(Verb::Restore {
+                target: parse_bundle_args(rest, &CRIU)?,
+                image_dir: Scan::of(rest, &CRIU, None).path(&["image-path"]),
+            }),
+            "checkpoint" => parse_checkpoint(rest).map(Verb::Checkpoint),
             "exec" => parse_exec(rest),
             "delete" => Some(Verb::Delete { id: Scan::of(rest, &DELETE, None).id(rest)? }),
             _ => None,
@@ -162,14 +201,20 @@ impl<'a> CommandLine<'a> {
     }
 }
 
-fn parse_bundle_args(args: &[OsString]) -> Option<BundleArgs<'_>> {
-    let scan = Scan::of(args, &CREATE, None);
+fn parse_bundle_args<'a>(args: &'a [OsString], flags: &Flags) -> Option<BundleArgs<'a>> {
+    let scan = Scan::of(args, flags, None);
     let dir = scan.path(&["bundle", "b"]).unwrap_or(Path::new("."));
     let config = match scan.path(&["config", "f"]) {
         Some(file) if file != Path::new("config.json") => file.into(),
         _ => dir.join("config.json"),
     };
     Some(BundleArgs { id: scan.id(args)?, dir, config })
+}
+
+fn parse_checkpoint(args: &[OsString]) -> Option<CheckpointArgs<'_>> {
+    let scan = Scan::of(args, &CRIU, None);
+    let stops = !scan.has(&["leave-running"]) && !scan.has(&["pre-dump"]);
+    Some(CheckpointArgs { id: scan.id(args)?, image_dir: scan.path(&["image-path"]), stops })
 }
 
 fn parse_exec(args: &[OsString]) -> Option<Verb<'_>> {

@@ -1,9 +1,8 @@
-//! `create` and `run`, which edit the bundle, and `restore`, which is refused for a container that
-//! would need an edit.
+//! `create`, `run` and `restore`, which edit the bundle.
 
-use std::path::absolute;
+use std::path::{Path, absolute};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result};
 use gpushim_cdi::bundle::{View, salvage};
 use gpushim_config::Config;
 use gpushim_core::apply;
@@ -12,6 +11,7 @@ use gpushim_core::container::Container;
 use gpushim_core::lower::{Target, lower};
 use gpushim_core::plan::Plan;
 use gpushim_core::request::Request;
+use gpushim_core::restore::resources_of;
 use gpushim_core::start::Start;
 use gpushim_core::wire::backup;
 use gpushim_core::wire::state::{self, ContainerState};
@@ -23,9 +23,12 @@ use gpushim_host::system::programs::current_program;
 use gpushim_host::{caller, prepare, resolve};
 
 use crate::command_line::{BundleArgs, CommandLine};
+use crate::restore;
 
+/// `image_dir` is the checkpoint that the container is restored from, if any.
 pub fn edit_bundle(
     args: &BundleArgs,
+    image_dir: Option<&Path>,
     line: &CommandLine,
     runtime: &Runtime,
     config: &Config,
@@ -45,23 +48,15 @@ pub fn edit_bundle(
     }
 
     let plan = resolve::prepare_and_plan(&start)?;
+    if let Some(image_dir) = image_dir {
+        restore::prepare(image_dir, &plan, &bundle.container)?;
+    }
     if plan.changes_nothing() {
         bundle.restore()?;
     } else {
         write_plan(&plan, &bundle, args.id, line, runtime)?;
     }
     log::decisions(&plan.decisions);
-    Ok(())
-}
-
-/// A restore runs no hook that could bring the driver, and CRIU knows nothing of gpushim's mounts.
-pub fn check_restore(args: &BundleArgs, config: &Config) -> Result<()> {
-    let caller = caller::current();
-    let Some(bundle) = open(args, &caller, config)? else { return Ok(()) };
-    ensure!(
-        resolve::preview(&Start::new(&bundle.container, &caller, config))?.changes_nothing(),
-        "a container with devices from gpushim cannot be restored from a checkpoint; start a new one"
-    );
     Ok(())
 }
 
@@ -123,6 +118,7 @@ fn write_plan(
             decisions: plan.decisions.clone(),
             config: config.clone(),
             root: Some(container.root.clone()),
+            resources: Some(resources_of(plan)),
             process: apply::process::settings(&adjustments, container)?,
         })?;
         bundle.save(document).inspect_err(|_| store.remove(id))?;

@@ -6,12 +6,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use gpushim_cdi::bundle::Document;
-use gpushim_core::plan::root::allowed_writes;
 use gpushim_core::wire::driver::DriverMount;
 use gpushim_core::wire::hook::{DRIVER_FIELD, Hook};
 use gpushim_host::bundle::read_config;
 use gpushim_host::inject::runtime::install;
-use gpushim_host::inject::undo;
+use gpushim_host::inject::{spec, undo};
 use gpushim_host::log::PassOver;
 use gpushim_host::net::Ledger;
 use gpushim_host::state::{self, ContainerStore};
@@ -41,13 +40,8 @@ fn is_called_by_runc() -> bool {
 fn carry_out(hook: Hook) -> Result<()> {
     match hook {
         Hook::Driver { root: Some(root), mount } => install(&root, &mount),
-        // Only the hook in a generated CDI spec has no root. It is the first to see the container.
-        Hook::Driver { root: None, mut mount } => {
-            let container = OciState::read()?.container()?;
-            mount.writes = allowed_writes(&container, &probe::root::read(&container), false);
-            install(&container.root, &mount)
-                .context("if the driver has changed, run `gpushimctl generate` again")
-        }
+        // Only the hook in a generated CDI spec has no root.
+        Hook::Driver { root: None, mount } => spec::install(&OciState::read()?.container()?, mount),
         Hook::DriverInBundle { root, config } => install(&root, &driver_in(&config)?),
         Hook::Attach { state, interfaces, owner } => {
             let OciState { id, pid, .. } = OciState::read()?;

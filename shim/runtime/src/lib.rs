@@ -9,6 +9,7 @@ mod exec;
 mod hook;
 mod hook_error;
 mod oci_state;
+mod restore;
 mod toolkit_cdi_hook;
 mod toolkit_hook;
 
@@ -63,9 +64,14 @@ fn as_runtime(line: &CommandLine) -> Result<Infallible> {
     match &line.verb {
         Verb::Create(target) => {
             log::show_warnings_to_container();
-            create::edit_bundle(target, line, &runtime, &config, config_error)?;
+            create::edit_bundle(target, None, line, &runtime, &config, config_error)?;
         }
-        Verb::Restore(target) => create::check_restore(target, &config)?,
+        Verb::Restore { target, image_dir } => {
+            log::show_warnings_to_container();
+            let dir = restore::image_dir(*image_dir, target.dir, &runtime);
+            create::edit_bundle(target, Some(&dir), line, &runtime, &config, config_error)?;
+        }
+        Verb::Checkpoint(args) => restore::note_resources(args, line)?,
         Verb::Exec { id, process } => exec::edit_process(id, process, line)?,
         Verb::Delete { id } => {
             delete::release_pod_links(id, line, &runtime)

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use gpushim::command_line::{BundleArgs, CommandLine, Verb};
+use gpushim::command_line::{BundleArgs, CheckpointArgs, CommandLine, Verb};
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
@@ -47,6 +47,26 @@ fn the_verb_the_bundle_and_the_id_are_found() {
         ("--version create ID", Verb::Other),
         ("create --bundle", Verb::Other),
         ("", Verb::Other),
+    ] {
+        assert_eq!(CommandLine::parse(&args(line)).verb, expected, "{line}");
+    }
+}
+
+#[test]
+fn a_checkpoints_directory_is_found_among_crius_flags() {
+    let dir = Some(Path::new("D"));
+    let checkpoint =
+        |image_dir, stops| Verb::Checkpoint(CheckpointArgs { id: "ID", image_dir, stops });
+    let target = BundleArgs { id: "ID", dir: Path::new("B"), config: "B/config.json".into() };
+    for (line, expected) in [
+        ("checkpoint ID", checkpoint(None, true)),
+        ("checkpoint --image-path D --work-path W --tcp-established ID", checkpoint(dir, true)),
+        ("checkpoint --file-locks ID --empty-ns network --image-path=D", checkpoint(dir, true)),
+        ("checkpoint --leave-running=false ID", checkpoint(None, true)),
+        ("checkpoint --leave-running ID", checkpoint(None, false)),
+        ("checkpoint --pre-dump --parent-path ../1 ID", checkpoint(None, false)),
+        ("checkpoint --help", Verb::Other),
+        ("restore -d --image-path D -b B --no-pivot ID", Verb::Restore { target, image_dir: dir }),
     ] {
         assert_eq!(CommandLine::parse(&args(line)).verb, expected, "{line}");
     }

@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let args: Vec<OsString> =
         bytes.split(|byte| *byte == b' ').map(|word| OsStr::from_bytes(word).into()).collect();
     if let Verb::Create(BundleArgs { id, .. })
-    | Verb::Restore(BundleArgs { id, .. })
+    | Verb::Restore { target: BundleArgs { id, .. }, .. }
     | Verb::Exec { id, .. }
     | Verb::Delete { id } = CommandLine::parse(&args).verb
     {

@@ -1,16 +1,22 @@
 //! Plans for containers that are not known yet, from which `gpushimctl generate` makes CDI specs.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
-use gpushim_cdi::DeviceNode;
+use anyhow::{Result, bail, ensure};
+use gpushim_cdi::{DeviceNode, Mount};
 use gpushim_config::Config;
 
 use super::driver::generic_mount;
 use super::model::Plan;
+use super::{root, search_paths};
+use crate::container::Container;
 use crate::facts::gpu::Inventory;
 use crate::facts::numbering::Numbering;
 use crate::facts::rdma::Fabric;
+use crate::facts::root::RootFacts;
+use crate::wire::driver::{DIR_IN_LIB, DriverMount};
+use crate::wire::spec::APPTAINER_LIB_DIR;
 
 #[derive(Debug, Default)]
 pub struct Catalog {
@@ -60,6 +66,32 @@ impl Catalog {
         catalog
     }
 
+    /// Gives the driver by these binds instead of by a hook. They map each path in the container to the
+    /// host's file.
+    pub fn bind_driver(&mut self, binds: BTreeMap<PathBuf, PathBuf>) -> Result<()> {
+        let edits = &mut self.common.edits;
+        for (container_path, host_path) in binds {
+            // Apptainer joins each mount into its --bind syntax, and skips them all if one is invalid.
+            ensure!(
+                !host_path.to_string_lossy().contains([':', ',', '^']),
+                "Apptainer cannot mount {}, as its path has a ':', ',' or '^'; use another directory",
+                host_path.display()
+            );
+            edits.mounts.push(Mount {
+                host_path,
+                container_path,
+                options: ["bind", "ro", "nosuid", "nodev", "private"].map(String::from).into(),
+                fs_type: Some("bind".into()),
+                never_idmapped: true,
+            });
+        }
+        // Apptainer ignores this, and adds the directory to the image's value itself. Any other engine
+        // would not find the libraries without it.
+        edits.env.push(format!("LD_LIBRARY_PATH={APPTAINER_LIB_DIR}"));
+        self.common.driver = None;
+        Ok(())
+    }
+
     fn add<'a>(&mut self, name: &str, nodes: impl IntoIterator<Item = &'a DeviceNode>) {
         let listed = &mut self.devices.entry(name.into()).or_default().edits.device_nodes;
         for node in nodes {
@@ -68,4 +100,19 @@ impl Catalog {
             }
         }
     }
+}
+
+/// Fits the driver of a generated spec to the container that its hook has found. Returns the usual place
+/// of the driver's directory, if the root can take a mount there. A spec cannot name that place itself,
+/// because the runtime would then write its mount point into every root.
+pub fn fit_to_container(
+    driver: &mut DriverMount,
+    container: &Container,
+    root: &RootFacts,
+) -> Option<&'static Path> {
+    // The additions are not removed at a stop, because nothing would make them again for a restore.
+    driver.writes = root::allowed_writes(container, root, false);
+    let library_path = container.env("LD_LIBRARY_PATH").unwrap_or_default();
+    driver.search_dirs = search_paths::search_dirs(library_path);
+    (root::driver_dir(container, root, driver.writes) == DIR_IN_LIB).then_some(DIR_IN_LIB.as_ref())
 }

@@ -40,8 +40,7 @@ pub fn set(draft: &mut Draft, mount: &mut DriverMount) {
     let library_path = draft.env("LD_LIBRARY_PATH").unwrap_or_default();
     let compat_dirs: Vec<_> =
         library_path.split(':').filter(|dir| is_compat_dir(dir)).take(MAX_COMPAT_DIRS).collect();
-    let others = library_path.split(':').filter(|dir| dir.starts_with('/') && !is_compat_dir(dir));
-    mount.search_dirs = others.take(MAX_SEARCH_DIRS).map(PathBuf::from).collect();
+    mount.search_dirs = search_dirs(&library_path);
     mount.on_library_path = !compat_dirs.is_empty() || is_unwritable(loader_cache::PATH);
     if !compat_dirs.is_empty() {
         // The list is empty on a card that cannot use compat libraries, and must stay so.
@@ -65,6 +64,12 @@ pub fn set(draft: &mut Draft, mount: &mut DriverMount) {
             set_joined(draft, variable, [&drivers_copy.to_string_lossy(), default], &reason);
         }
     }
+}
+
+/// The directories on `library_path` in which the image may have its own driver.
+pub fn search_dirs(library_path: &str) -> Vec<PathBuf> {
+    let dirs = library_path.split(':').filter(|dir| dir.starts_with('/') && !is_compat_dir(dir));
+    dirs.take(MAX_SEARCH_DIRS).map(PathBuf::from).collect()
 }
 
 fn is_compat_dir(dir: &str) -> bool {

@@ -5,6 +5,7 @@
 //! the inventory, which is a cache. `fixtures/` has an example of each released format.
 
 pub mod backup;
+pub mod checkpoint;
 pub mod decision;
 pub mod driver;
 pub mod hash;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::checkpoint::Resources;
 use super::decision::Decision;
 use super::hash::stable_hash;
 use crate::vendor::Vendor;
@@ -27,6 +28,9 @@ pub struct ContainerState {
     /// The root filesystem. Earlier releases did not store it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub root: Option<PathBuf>,
+    /// What a restore must give the container again. Earlier releases did not store it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Resources>,
     #[serde(flatten)]
     pub process: ProcessSettings,
 }

@@ -1,15 +1,16 @@
 //! Checks the CDI specs for invalid files, conflicts and stale contents.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gpushim_cdi::{QualifiedName, Spec, SpecFile};
 use gpushim_config::Config;
 use gpushim_core::facts::gpu::Driver;
-use gpushim_core::wire::hook::calls_gpushim;
-use gpushim_core::wire::spec::is_generated;
+use gpushim_core::wire::hook::{Hook, calls_gpushim};
+use gpushim_core::wire::spec::{apptainer_libraries, is_generated};
 use gpushim_host::probe::specs::{expected_nodes, fit_to_host};
 use gpushim_host::probe::{Pending, spec_files};
+use serde_json::from_str;
 
 use super::finding::{Finding, problems_or_ok};
 use super::hooks;
@@ -45,31 +46,29 @@ pub fn check(config: &Config, driver: Option<&Driver>) -> Vec<Finding> {
 
 fn check_file(file: &SpecFile, driver: Option<&Driver>, config: &Config) -> Option<Finding> {
     let (kind, path) = (&file.spec.kind, &file.path);
-    let Some(reason) = why_stale(&file.spec, driver, config) else {
+    let Some(reason) = why_stale(file, driver, config) else {
         let reason = hooks::why_skipped(&file.spec)?;
         let finding = format!("a hook of {} is skipped, as {reason}", path.display());
         return Some(Finding::warning("specs", finding, disable_command(path)));
     };
     let fix = if is_generated(file) && kind.ends_with("/gpu") {
         let dir = shell::quote(path.parent().unwrap_or(path));
-        format!("sudo gpushimctl generate --kind {kind} --output {dir}")
+        let has_binds = apptainer_libraries(&file.spec).next().is_some();
+        let no_hooks = if has_binds { " --no-hooks" } else { "" };
+        format!("sudo gpushimctl generate{no_hooks} --kind {kind} --output {dir}")
     } else {
         disable_command(path)
     };
     Some(Finding::fault("specs", format!("{} is stale: {reason}", path.display()), fix))
 }
 
-/// A spec is stale if it was generated for another driver, or names a device or a program that is gone.
-fn why_stale(spec: &Spec, driver: Option<&Driver>, config: &Config) -> Option<String> {
-    if let Some(driver) = driver
-        && let Some(hook) = spec.container_edits.hooks.iter().find(|hook| calls_gpushim(hook))
-        && !hook.args.concat().contains(&driver.version)
+/// A spec is stale if it was generated for another driver, or names a device or a file that is gone.
+fn why_stale(file: &SpecFile, driver: Option<&Driver>, config: &Config) -> Option<String> {
+    let spec = &file.spec;
+    if is_generated(file)
+        && let Some(reason) = why_driver_is_stale(spec, driver)
     {
-        return Some(format!(
-            "its hook {} is set up for a driver other than {}",
-            hook.path.display(),
-            driver.version
-        ));
+        return Some(reason);
     }
     let name = QualifiedName { kind: spec.kind.clone(), device: String::new() };
     let expected = expected_nodes(std::slice::from_ref(&name), config, &Pending::default());
@@ -80,6 +79,30 @@ fn why_stale(spec: &Spec, driver: Option<&Driver>, config: &Config) -> Option<St
         }
     }
     hooks::why_broken(spec)
+}
+
+/// `spec` is one that gpushim generated, with or without hooks.
+fn why_driver_is_stale(spec: &Spec, driver: Option<&Driver>) -> Option<String> {
+    let edits = &spec.container_edits;
+    let mut libraries: Vec<PathBuf> = apptainer_libraries(spec).map(PathBuf::from).collect();
+    for hook in edits.hooks.iter().filter(|hook| calls_gpushim(hook)) {
+        if let Some(Ok(Hook::Driver { mount, .. })) = hook.args.last().map(|arg| from_str(arg)) {
+            libraries.extend(mount.files.libraries().map(|(dir, library)| dir.join(&library.0)));
+        }
+    }
+    let is_for = |version: &str| {
+        let suffix = format!(".so.{version}");
+        libraries.iter().any(|path| path.to_string_lossy().ends_with(&suffix))
+    };
+    if let Some(Driver { version, .. }) = driver
+        && !libraries.is_empty()
+        && !is_for(version)
+    {
+        return Some(format!("it was generated for a driver other than {version}"));
+    }
+    let sources = edits.mounts.iter().map(|mount| &mount.host_path);
+    let missing = sources.chain(&libraries).find(|path| path.is_absolute() && !path.exists())?;
+    Some(format!("{} is missing", missing.display()))
 }
 
 fn disable_command(spec: &Path) -> String {

@@ -28,7 +28,7 @@ const PUBLIC: [&str; 8] = [
 ];
 /// A directory that has a copy of the driver has one of these.
 const CORE: [&str; 2] = ["libcuda.so.1", "libnvidia-ml.so.1"];
-const GBM_BACKEND: &str = "libnvidia-allocator.so.1";
+pub const GBM_BACKEND: &str = "libnvidia-allocator.so.1";
 
 /// Returns the overmounts that hide the image's copies.
 pub fn add(editor: &Editor, driver: &DriverMount, compat: Option<&Compat>) -> Vec<Overmount> {

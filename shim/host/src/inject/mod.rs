@@ -3,6 +3,7 @@
 //! The driver's directory is mounted in the container. Links, mounts and loader settings at the usual
 //! paths then lead programs to it.
 
+pub mod binds;
 pub mod compat;
 mod editor;
 pub mod enroot;
@@ -13,6 +14,8 @@ mod libraries;
 mod loader;
 mod overmount;
 mod parallel;
+pub mod restore;
 pub mod runtime;
+pub mod spec;
 pub mod toolkit;
 pub mod undo;

@@ -1,0 +1,34 @@
+//! Making the image's additions again before CRIU restores a container.
+//!
+//! CRIU restores the mounts that the driver hook made, and no hook runs. But the links, the loader's
+//! settings and the mount points were taken out of the layer when the container stopped.
+
+use std::env;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use gpushim_core::wire::driver::DriverMount;
+use nix::sys::stat::{Mode, umask};
+
+use super::fill::fill;
+use crate::state;
+use crate::system::files::create_dir;
+use crate::system::replace::temporary_files;
+use crate::system::rootfs::Root;
+
+pub fn add_to_image(root: &Path, driver: &DriverMount) -> Result<()> {
+    let image = Root::open(root).with_context(|| format!("cannot open {}", root.display()))?;
+    // These links are in the container's /dev, which CRIU restores.
+    let driver = DriverMount { dri_links: Vec::new(), ..driver.clone() };
+    // What `fill` writes for the container alone is discarded, as the checkpoint has it already.
+    let state_dir = state::dir()?;
+    create_dir(&state_dir, 0o755)?;
+    let staging = temporary_files().tempdir_in(state_dir)?;
+
+    // `fill` changes both of these, which the low-level runtime is about to inherit.
+    let (working_dir, mask) = (env::current_dir()?, umask(Mode::empty()));
+    let filled = fill(&image, staging.path(), &driver);
+    umask(mask);
+    env::set_current_dir(working_dir)?;
+    filled.map(drop)
+}

@@ -1,0 +1,71 @@
+//! `checkpoint`, which notes what the container has, and `restore`, which gives it the same again.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use gpushim_core::container::Container;
+use gpushim_core::plan::Plan;
+use gpushim_core::restore::{check_restorable, check_unchanged, resources_of};
+use gpushim_core::wire::checkpoint::{FILE_NAME, Resources};
+use gpushim_host::runtime::Runtime;
+use gpushim_host::state::ContainerStore;
+use gpushim_host::{checkpoint, inject};
+
+use crate::command_line::{CheckpointArgs, CommandLine};
+
+/// The runtimes' default for `--image-path`.
+const DEFAULT_IMAGE_DIR: &str = "checkpoint";
+
+/// A checkpoint that stops the container is refused if it could not be restored, because the
+/// container's work would be lost.
+pub fn note_resources(args: &CheckpointArgs, line: &CommandLine) -> Result<()> {
+    let image_dir = args.image_dir.unwrap_or(DEFAULT_IMAGE_DIR.as_ref());
+    let state = ContainerStore::under(line.root)?.read(args.id)?;
+    if let Some(state) = &state
+        && args.stops
+    {
+        let resources = state.resources.as_ref().context("an earlier gpushim started it");
+        resources.and_then(check_restorable).map_err(|reason| {
+            anyhow!(
+                "this container could not be restored, as {reason}; to checkpoint it all the same, \
+                 use --leave-running"
+            )
+        })?;
+    }
+    match state.and_then(|state| state.resources) {
+        Some(resources) => checkpoint::write(image_dir, &resources)?,
+        None => checkpoint::remove(image_dir),
+    }
+    Ok(())
+}
+
+/// The directory that the runtime will restore from. It enters the bundle before it opens a relative
+/// path, but runc has made its default absolute by then.
+pub fn image_dir(given: Option<&Path>, bundle_dir: &Path, runtime: &Runtime) -> PathBuf {
+    match given {
+        Some(dir) => bundle_dir.join(dir),
+        None if runtime.0.ends_with("crun") => bundle_dir.join(DEFAULT_IMAGE_DIR),
+        None => DEFAULT_IMAGE_DIR.into(),
+    }
+}
+
+/// Checks the new `plan` against the checkpoint, and readies the image for CRIU.
+pub fn prepare(image_dir: &Path, plan: &Plan, container: &Container) -> Result<()> {
+    let now = if plan.changes_nothing() { Resources::default() } else { resources_of(plan) };
+    let checked = match checkpoint::read(image_dir)? {
+        Some(then) => check_unchanged(&then, &now),
+        None if now == Resources::default() => Ok(()),
+        None => check_restorable(&now).and(Err(anyhow!(
+            "it asks for devices, and {} has no {FILE_NAME} to say which it had",
+            image_dir.display()
+        ))),
+    };
+    checked.map_err(|reason| {
+        anyhow!(
+            "this container cannot be restored, as {reason}; restore it with what it had at its \
+             checkpoint, or start a new one"
+        )
+    })?;
+    let Some(driver) = &plan.driver else { return Ok(()) };
+    inject::restore::add_to_image(&container.root, driver)
+}
