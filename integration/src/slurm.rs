@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::isolate::REAL_PATH;
 use crate::machines::Machine;
-use crate::shell::{SCRATCH, background, command, link, run, scratch_dir, start_daemon, write};
+use crate::shell::{SCRATCH, background, command, link, run, start_daemon, write};
 use crate::user::User;
 use crate::{enroot, host};
 
@@ -52,21 +52,20 @@ pub fn start(machine: &Machine, constrain_devices: bool) -> Result<()> {
 /// The name of the container that `add_pyxis` makes, for `srun --container-name`.
 pub const PYXIS_CONTAINER: &str = "image";
 
-/// Sets Pyxis up for the test user, with a copy of `image`. Call it before `start`. Returns false unless enroot
+/// Sets Pyxis up for `user`, with a copy of `image`. Call it before `start`. Returns false unless enroot
 /// is on the real machine's `PATH`, and Pyxis is installed under the same prefix.
-pub fn add_pyxis(image: &Path) -> Result<bool> {
+pub fn add_pyxis(image: &Path, user: &User) -> Result<bool> {
     let path = env::var_os(REAL_PATH).unwrap_or_default();
     let enroots = env::split_paths(&path).filter(|dir| dir.join("enroot").is_file());
     let mut plugins = enroots.map(|dir| dir.with_file_name("lib/slurm/spank_pyxis.so"));
     let Some(plugin) = plugins.find(|plugin| plugin.is_file()) else { return Ok(false) };
     write("/etc/slurm/plugstack.conf", format!("required {}\n", plugin.display()))?;
 
-    let dir = scratch_dir("pyxis")?.display().to_string();
-    let paths =
-        ["RUNTIME", "CACHE", "DATA"].map(|kind| format!("ENROOT_{kind}_PATH {dir}/{kind}\n"));
-    write("/etc/enroot/enroot.conf", paths.concat())?;
-    enroot::copy_image(image, format!("{dir}/DATA/pyxis_{PYXIS_CONTAINER}").as_ref())?;
-    run(&format!("chown -hR {0}:{0} {dir}", User::ID)).map(|_| true)
+    // With no settings, enroot keeps its files in the user's directories.
+    write("/etc/enroot/enroot.conf", "")?;
+    let root = user.home.join(format!(".local/share/enroot/pyxis_{PYXIS_CONTAINER}"));
+    enroot::copy_image(image, &root)?;
+    run(&format!("chown -hR {0}:{0} {1}", User::ID, user.home.display())).map(|_| true)
 }
 
 pub fn srun(user: &User, words: &str) -> Command {

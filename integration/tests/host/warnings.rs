@@ -148,7 +148,7 @@ fn the_enroot_hook_leaves_warnings_in_the_variable_under_pyxis() {
 fn real_pyxis_refuses_peers_that_are_out_of_reach_and_reports_little_memlock() {
     on_host(Pairs4, || {
         let user = User::add()?;
-        if !slurm::add_pyxis(&image::small()?)? {
+        if !slurm::add_pyxis(&image::small()?, &user)? {
             println!("skipped: enroot with Pyxis is not on PATH");
             return Ok(());
         }
