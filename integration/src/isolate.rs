@@ -110,9 +110,12 @@ fn init(model: Model, cgroups: &[Cgroup], command: &mut Command) -> Result<i32> 
 
     // The caller's job and personal settings must not reach the simulated host.
     let foreign = |name: &str| {
-        ["GPUSHIM_", "SLURM_", "FLUX_", "CUDA_", "DOCKER_", "XDG_"]
-            .iter()
-            .any(|p| name.starts_with(p))
+        [
+            "GPUSHIM_", "SLURM_", "FLUX_", "PBS_", "LSB_", "SGE_", "_CONDOR_", "CUDA_", "DOCKER_",
+            "XDG_",
+        ]
+        .iter()
+        .any(|p| name.starts_with(p))
     };
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(foreign)) {
         command.env_remove(name);

@@ -65,6 +65,7 @@ fn xgmi_peers_are_hidden_in_the_order_that_rocm_counts() {
             (Some("1"), None)
         );
 
+        act_as_daemon("slurmstepd")?;
         let job = asking("")?;
         job.env("SLURM_JOB_ID=1")?
             .env("ROCR_VISIBLE_DEVICES=4,1")?
@@ -103,6 +104,29 @@ fn a_generated_spec_never_beats_discovery() {
             render_nodes(&asking("")?.annotate("cdi.k8s.io/a", "amd.com/gpu=0")?.probe()?),
             ["129"]
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rocm_image_that_asks_for_all_of_nvidias_gpus_starts_with_amds() {
+    on_host(Amd4, || {
+        let image = || {
+            let bundle = asking("")?;
+            bundle.env("NVIDIA_VISIBLE_DEVICES=all")?;
+            anyhow::Ok(bundle)
+        };
+        let (by_device, by_mount) = (image()?, image()?);
+        for path in ["/dev/kfd", "/dev/dri/renderD128"] {
+            add_device(&by_device, path, true)?;
+            add_bind(&by_mount, path, path)?;
+        }
+        assert_eq!(by_device.probe()?.drm, ["/dev/dri/renderD128", "/dev/kfd"]);
+        by_mount.run()?;
+        assert_eq!(render_nodes(&image()?.env("AMD_VISIBLE_DEVICES=1")?.probe()?), ["128"]);
+        assert_eq!(render_nodes(&image()?.env("AMD_VISIBLE_DEVICES=all")?.probe()?).len(), 5);
+        let job = "env PBS_JOBID=1 ROCR_VISIBLE_DEVICES=1 gpushim run";
+        assert_eq!(render_nodes(&image()?.command(job).succeed()?.parse()?), ["129"]);
         Ok(())
     });
 }

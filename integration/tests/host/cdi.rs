@@ -53,6 +53,7 @@ fn a_spec_file_wins_and_the_gpu_that_it_brings_is_an_own_gpu() {
         assert_eq!((report.gpu_minors(), report.var("FROM_SPEC")), (vec![2, 3], Some("1")));
         assert_eq!(report.cuda, uuids(Pairs4, &[3]));
 
+        act_as_daemon("slurmstepd")?;
         let in_job = asking("")?;
         in_job
             .env("SLURM_JOB_ID=1")?

@@ -186,7 +186,9 @@ fn mellanoxs_variable_gives_device_nodes_and_nothing_more() {
     on_host(Nvswitch8, || {
         let with = |value: &str| {
             let bundle = asking("")?;
-            bundle.env(&format!("MELLANOX_VISIBLE_DEVICES={value}"))?;
+            bundle
+                .env("NVIDIA_VISIBLE_DEVICES=0")?
+                .env(&format!("MELLANOX_VISIBLE_DEVICES={value}"))?;
             anyhow::Ok(bundle)
         };
         let report = with("1, MLX5_6")?.probe()?;
@@ -195,7 +197,7 @@ fn mellanoxs_variable_gives_device_nodes_and_nothing_more() {
             (vec!["rdma_cm", "uverbs0", "uverbs4"], 0, 64 << 20)
         );
         assert_eq!(with("all")?.probe()?.rdma_nodes().len(), 10);
-        assert_eq!(with("none")?.probe()?.open, [""; 0]);
+        assert_eq!(with("none")?.probe()?.rdma_nodes(), [""; 0]);
         assert_eq!(with("all")?.ask("rdma=mlx5_2")?.probe()?.rdma_nodes(), ["rdma_cm", "uverbs7"]);
         assert_refused(&with("9")?, "there is no device 9")
     });

@@ -144,6 +144,7 @@ fn a_failed_gpu_stops_only_requests_that_it_could_mislead() {
         for request in ["gpus=2", "gpus=all"] {
             assert_refused(&asking(request)?, "NVML cannot read GPU 1")?;
         }
+        act_as_daemon("slurmstepd")?;
         assert_refused(
             asking("")?.env("SLURM_JOB_ID=1")?.env("CUDA_VISIBLE_DEVICES=2")?,
             "by UUID",

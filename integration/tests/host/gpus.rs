@@ -105,6 +105,7 @@ fn a_privileged_container_computes_only_on_what_it_asked_for() {
 #[test]
 fn a_job_gets_its_allocation_and_no_more() {
     on_host(Pairs4, || {
+        act_as_daemon("slurmstepd")?;
         let job = |requests: &str, allocated: &str| {
             let bundle = asking(requests)?;
             bundle.env("SLURM_JOB_ID=7")?.env(&format!("CUDA_VISIBLE_DEVICES={allocated}"))?;

@@ -37,6 +37,7 @@ fn a_mig_device_comes_with_its_parent_and_its_two_capabilities() {
 #[test]
 fn a_jobs_mig_device_is_named_by_uuid_and_bounds_the_request() {
     on_host(Mig4, || {
+        act_as_daemon("slurmstepd")?;
         let uuid = &Mig4.machine().gpus[1].mig[2].uuid;
         let job = |requests| {
             let bundle = asking(requests)?;

@@ -272,6 +272,9 @@ fn a_variable_passes_for_the_plugins_only_if_it_matches_to_its_end() {
         let report = pod("main", "")?.env(&format!("{name}={value}"))?.probe()?;
         assert!(report.open.contains(&"/dev/infiniband/uverbs0".into()));
         let longer = format!("{name}={value},0");
-        assert_refused(pod("main", "")?.env(&longer)?, "has no grant")
+        let (report, warning) = probe_with_warnings(pod("main", "")?.env(&longer)?)?;
+        assert_eq!(report.open, [""; 0]);
+        assert_has(&warning, "use gpushim/rdma");
+        Ok(())
     });
 }

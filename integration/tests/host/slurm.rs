@@ -6,14 +6,15 @@ use gpushim_integration::slurm::{self, srun};
 
 use crate::support::*;
 
-/// Makes a bundle with `runc spec --rootless`, whose image asks for every GPU.
+/// Makes a bundle with `runc spec --rootless`, whose image asks for every GPU and names the first.
 fn users_bundle(user: &User, annotations: Value) -> Result<String> {
     let dir = scratch_dir("job")?;
     command("cp -aT").arg(image::small()?).arg(dir.join("rootfs")).succeed()?;
     run(&format!("chown -hR {0}:{0} {1}", User::ID, dir.display()))?;
     user.command("runc spec --rootless --bundle").arg(&dir).succeed()?;
     let mut config: Value = serde_json::from_slice(&fs::read(dir.join("config.json"))?)?;
-    config["process"]["env"] = json!(["PATH=/usr/bin:/bin", "NVIDIA_VISIBLE_DEVICES=all"]);
+    config["process"]["env"] =
+        json!(["PATH=/usr/bin:/bin", "NVIDIA_VISIBLE_DEVICES=all", "CUDA_VISIBLE_DEVICES=0"]);
     config["annotations"] = annotations;
     fs::write(dir.join("config.json"), config.to_string())?;
     Ok(dir.display().to_string())
@@ -89,6 +90,17 @@ fn each_task_gets_its_own_gpu_with_no_device_cgroup() {
             report.gpu_minors().len() == 1
                 && report.cuda.is_some_and(|gpus| gpus.len() == 1 && gpus != taken)
         );
+
+        let podman = |options: &str| {
+            let run = "podman --runtime /usr/local/bin/gpushim run --rm";
+            srun(&user, &format!("--gpus=1 {run} {options} {IMAGE} probe"))
+        };
+        let from_another_job = "--env SLURM_JOB_ID=999 --env CUDA_VISIBLE_DEVICES=0";
+        assert_eq!(podman(from_another_job).succeed()?.parse::<Report>()?.open, [""; 0]);
+        assert_has(
+            &podman("--env NVIDIA_VISIBLE_DEVICES=all").fail()?,
+            "add --env SLURM_JOB_ID --env CUDA_VISIBLE_DEVICES",
+        );
         Ok(())
     });
 }
@@ -130,6 +142,7 @@ fn each_task_gets_its_own_gpu_and_with_task_sharing_its_peers() {
 #[test]
 fn a_job_without_gpus_gets_none_where_an_included_file_schedules_them() {
     on_host(Pairs4, || {
+        act_as_daemon("slurmstepd")?;
         let job = || asking("gpus=all")?.env("SLURM_JOB_ID=1")?.probe();
         write("/etc/slurm/slurm.conf", "ClusterName=a\ninclude\tparts/gres # why\n")?;
         write("/etc/slurm/parts/gres", "# GresTypes=gpu\nInclude /etc/slurm/slurm.conf\n")?;

@@ -164,3 +164,16 @@ pub fn tree(dir: &Path) -> Result<Vec<String>> {
     lines.sort();
     Ok(lines)
 }
+
+/// Gives this process the name of a scheduler's daemon, so that what it starts descends from one.
+pub fn act_as_daemon(name: &str) -> Result<()> {
+    Ok(fs::write("/proc/self/comm", name)?)
+}
+
+/// Runs a container that ends with `probe`, and returns its report and its standard error.
+pub fn probe_with_warnings(bundle: &Bundle) -> Result<(Report, String)> {
+    let output = bundle.command("gpushim run").output()?;
+    let stderr = String::from_utf8(output.stderr)?;
+    anyhow::ensure!(output.status.success(), "{stderr}");
+    Ok((String::from_utf8(output.stdout)?.parse()?, stderr))
+}

@@ -16,6 +16,14 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// Whether the caller is Podman 4.6 or older. Those hide a job's variables from the runtime, and
+    /// until 4.5 they copy the annotations of an image's manifest into the bundle.
+    pub fn is_old_podman(&self) -> bool {
+        // They pass on the first variable, even if it is empty. Later releases pass both or neither.
+        self.env.get("_CONTAINERS_ROOTLESS_UID").is_some()
+            && self.env.get("_CONTAINERS_ROOTLESS_GID").is_none()
+    }
+
     /// Whether the other tasks of a step will join the container that is built for this one, as they
     /// do under Pyxis.
     pub fn builds_for_every_task(&self) -> bool {

@@ -8,13 +8,12 @@ use gpushim_config::{Config, words};
 use gpushim_core::container::Container;
 use gpushim_core::lower::{Adjustments, Target, lower};
 use gpushim_core::plan::Plan;
-use gpushim_core::start::Start;
 use gpushim_core::wire::state::StateLocation;
 use gpushim_host::bundle::Bundle;
 use gpushim_host::log::PassOver;
 use gpushim_host::runtime::Runtime;
 use gpushim_host::system::programs::sibling_program;
-use gpushim_host::{caller, resolve, state};
+use gpushim_host::{caller, probe, resolve, state};
 use serde::Serialize;
 use serde_json::json;
 
@@ -79,7 +78,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             annotations.insert(key, value.clone());
         }
     }
-    let plan = resolve::preview(&Start::new(&container, &caller::current(), config))?;
+    let plan = resolve::preview(&probe::start::read(&container, &caller::current(), config)?)?;
     // The state directory is only shown, so it need not be usable.
     let state_dir = state::dir().pass_over("the state directory").unwrap_or(state::HOST_DIR.into());
     let target = Target::Bundle {

@@ -5,7 +5,7 @@ use gpushim_core::facts::preparation::Preparation;
 use gpushim_core::facts::specs::SpecDevices;
 use gpushim_core::plan::{Plan, plan, toolkit_hooks, warnings};
 use gpushim_core::policy::{Admitted, Pod, admit};
-use gpushim_core::request::Request;
+use gpushim_core::request::{Request, ignored};
 use gpushim_core::start::Start;
 
 use crate::log;
@@ -47,6 +47,7 @@ fn admitted_request(start: &Start) -> Result<Option<Admitted>> {
 /// The plan is empty, unless the engine has applied a CDI spec whose hooks call a toolkit that is gone.
 fn plan_without_request(start: &Start) -> Result<Plan> {
     let (mut plan, specs) = (Plan::default(), SpecDevices::default());
+    plan.decisions = ignored::without_request(start);
     let missing = probe::hooks::missing_toolkit_programs(start.container, &specs);
     toolkit_hooks::stand_in(&mut plan, start.container, &specs, &missing)?;
     Ok(plan)

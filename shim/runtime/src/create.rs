@@ -12,7 +12,6 @@ use gpushim_core::lower::{Target, lower};
 use gpushim_core::plan::Plan;
 use gpushim_core::request::Request;
 use gpushim_core::restore::resources_of;
-use gpushim_core::start::Start;
 use gpushim_core::wire::backup;
 use gpushim_core::wire::state::{self, ContainerState};
 use gpushim_host::bundle::{Bundle, read_config};
@@ -20,7 +19,7 @@ use gpushim_host::log::{self, PassOver};
 use gpushim_host::runtime::Runtime;
 use gpushim_host::state::ContainerStore;
 use gpushim_host::system::programs::current_program;
-use gpushim_host::{caller, prepare, resolve};
+use gpushim_host::{caller, prepare, probe, resolve};
 
 use crate::command_line::{BundleArgs, CommandLine};
 use crate::restore;
@@ -37,7 +36,7 @@ pub fn edit_bundle(
     remove_stale_state(args.id, line, runtime);
     let caller = caller::current();
     let Some(bundle) = open(args, &caller, config)? else { return Ok(()) };
-    let start = Start::new(&bundle.container, &caller, config);
+    let start = probe::start::read(&bundle.container, &caller, config)?;
     if let Some(error) = config_error {
         if Request::parse(&start)?.is_some() {
             return Err(error);
@@ -67,7 +66,9 @@ fn open(args: &BundleArgs, caller: &Caller, config: &Config) -> Result<Option<Bu
     let asks_for_nothing = |view: View| {
         let was_edited = backup::file_name_in(&view).is_some();
         let container = Container::new(view, args.dir);
-        !was_edited && matches!(Request::parse(&Start::new(&container, caller, config)), Ok(None))
+        let request =
+            probe::start::read(&container, caller, config).and_then(|s| Request::parse(&s));
+        !was_edited && matches!(request, Ok(None))
     };
     let bundle = Bundle::parse(args.dir, &args.config, &bytes);
     if bundle.is_err() && salvage(&bytes).is_some_and(asks_for_nothing) {

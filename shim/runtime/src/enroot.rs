@@ -13,11 +13,10 @@ use gpushim_core::caller::Caller;
 use gpushim_core::container::enroot::describe;
 use gpushim_core::lower::{Target, lower};
 use gpushim_core::request::Request;
-use gpushim_core::start::Start;
 use gpushim_host::bundle::MAX_CONFIG_BYTES;
 use gpushim_host::log::{self, PassOver};
 use gpushim_host::system::files;
-use gpushim_host::{caller, config, inject, resolve};
+use gpushim_host::{caller, config, inject, probe, resolve};
 use nix::libc;
 use procfs_core::process::MountInfo;
 
@@ -36,7 +35,7 @@ pub fn run() -> Result<()> {
 
     let config = config::load();
     if config.is_err()
-        && Request::parse(&Start::new(&container, &caller, &Config::default()))?.is_none()
+        && Request::parse(&probe::start::read(&container, &caller, &Config::default())?)?.is_none()
     {
         config.pass_over("the container asks for nothing");
         return Ok(());
@@ -49,7 +48,7 @@ pub fn run() -> Result<()> {
         return Ok(());
     }
 
-    let plan = resolve::prepare_and_plan(&Start::new(&container, &caller, &config))?;
+    let plan = resolve::prepare_and_plan(&probe::start::read(&container, &caller, &config)?)?;
     if !plan.changes_nothing() {
         let EnrootChanges { mut fstab, environ, driver, memlock } =
             render(lower(&plan, Target::Enroot)?, &container, &environ, Path::is_dir)?;

@@ -1,8 +1,7 @@
 //! Standing in for the prestart hook of NVIDIA's toolkit, without which Docker refuses `--gpus`.
 
 use anyhow::{Result, ensure};
-use gpushim_core::request::asks_for_gpus_of;
-use gpushim_core::vendor::Vendor;
+use gpushim_core::request::asks_nvidias_toolkit;
 use gpushim_host::log::PassOver;
 
 use crate::oci_state::OciState;
@@ -12,8 +11,7 @@ use crate::oci_state::OciState;
 pub fn run() -> Result<()> {
     // A file in Podman's hooks directory can make Podman call this hook for every container, and
     // most containers ask for no GPU.
-    let asks =
-        OciState::read().and_then(|state| asks_for_gpus_of(Vendor::Nvidia, &state.container()?));
+    let asks = OciState::read().and_then(|state| asks_nvidias_toolkit(&state.container()?));
     ensure!(
         asks.pass_over("cannot read the request") == Some(false),
         "this container asks for GPUs under a runtime that cannot give them; add `--runtime gpushim`, \

@@ -4,6 +4,7 @@ mod devices;
 pub mod enroot;
 pub mod kubernetes;
 mod model;
+pub mod podman;
 pub mod toolkit;
 
 pub use self::model::Container;

@@ -36,6 +36,25 @@ impl Container {
         self.bundle.hooks.prestart.iter().any(|hook| toolkit::is_hook(&hook.path))
     }
 
+    /// Whether `docker --gpus` has written `NVIDIA_VISIBLE_DEVICES`. Podman can be set up to add the
+    /// same hook to every container.
+    pub fn has_dockers_gpus_flag(&self) -> bool {
+        self.calls_toolkit_hook() && !self.bundle.annotations.contains_key("io.container.manager")
+    }
+
+    pub fn calls_toolkit_cli(&self) -> bool {
+        let hooks = &self.bundle.hooks;
+        hooks.prestart.iter().chain(&hooks.create_runtime).any(toolkit::runs_cli)
+    }
+
+    /// Whether the engine gives the container the device node that all of `vendor`'s programs open.
+    /// A rootless engine gives it as a mount.
+    pub fn has_control_node_of(&self, vendor: Vendor) -> bool {
+        let path = vendor.table().control_node;
+        self.bundle.linux.devices.iter().any(|device| device.path == Path::new(path))
+            || self.bundle.mount_at(path).is_some()
+    }
+
     pub fn has_private_dev(&self) -> bool {
         self.bundle.mount_at("/dev").is_some_and(|dev| dev.is_new_tmpfs())
     }

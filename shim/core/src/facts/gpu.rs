@@ -76,6 +76,12 @@ impl Inventory {
         (0..self.gpus.len()).filter(|index| test(&self.gpus[*index])).collect()
     }
 
+    /// Whether the host has a card that the caller cannot open.
+    pub fn hides_cards(&self) -> bool {
+        let open = self.gpus.chunk_by(|a, b| a.info.card == b.info.card).count();
+        self.driver.as_ref().is_some_and(|driver| open < driver.cards.len())
+    }
+
     /// The name of what links `gpu` to other GPUs, such as NVLink.
     pub fn link_name(&self, gpu: &Gpu) -> &'static str {
         let table = self.vendor.table();

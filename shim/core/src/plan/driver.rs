@@ -9,6 +9,7 @@ use super::draft::Draft;
 use super::{root, search_paths};
 use crate::facts::GpuFacts;
 use crate::facts::gpu::{Driver, Gpu, GpuSet};
+use crate::request::requirements;
 use crate::vendor::cuda_compat;
 use crate::wire::driver::{DIR_IN_DEV, DriverMount, RootWrites, is_in_driver_dir};
 
@@ -26,6 +27,9 @@ pub fn add(draft: &mut Draft, facts: &GpuFacts, own: &GpuSet) -> Result<()> {
     }
     if !inventory.vendor.table().injects_driver {
         return Ok(());
+    }
+    for (variable, reason) in requirements::unmet(draft.container, &driver.version) {
+        draft.warn(variable, reason);
     }
     if let Some(path) = mounted_driver(draft, driver) {
         draft.note("driver", format!("not added, as {} is mounted already", path.display()));

@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use gpushim_cdi::bundle::Env;
 use gpushim_config::Gpus;
 
 use super::draft::Draft;
+use super::unconfirmed_job;
 use crate::facts::gpu::{Gpu, GpuSet, Inventory};
 use crate::facts::numbering::{Numbering, labels};
 use crate::policy::{Allocation, AllocationSource};
 use crate::request::Asked;
-use crate::vendor::is_vendor_variable;
 
 pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) -> Result<GpuSet> {
     let Draft { container, request, facts, .. } = *draft;
@@ -33,7 +32,17 @@ pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) ->
         let numbering = Numbering::of(allocation.gpus.iter().copied(), all);
         claim(&select(draft, inventory, allocation, asked, &numbering)?, &asked.origin);
     }
-    for asked in request.vendor_gpus.iter().chain(&facts.specs.from_inventory) {
+    let mut by_variable = request.vendor_gpus.as_ref();
+    // A pod's `all` already means its allocation.
+    let has_users_gpus = !from_engine.is_empty() || !from_specs.is_empty();
+    if request.is_images_default
+        && has_users_gpus
+        && allocation.source != AllocationSource::Pod
+        && let Some(asked) = by_variable.take()
+    {
+        draft.note(asked, "not applied, as the container was given particular GPUs");
+    }
+    for asked in by_variable.into_iter().chain(&facts.specs.from_inventory) {
         let numbering = Numbering::of_host(all);
         claim(&select(draft, inventory, allocation, asked, &numbering)?, &asked.origin);
     }
@@ -64,7 +73,7 @@ pub fn warn_if_withdrawn(draft: &mut Draft) -> Result<()> {
     let Some(asked) = &draft.request.withdrawn else { return Ok(()) };
     let reason = format!("{asked}: the kubelet has allocated none to this container");
     // An image's variable is no key that the user set.
-    if is_vendor_variable(Env::split(&asked.origin).0) {
+    if !asked.is_gpushims_key() {
         draft.warn("no GPU", reason);
         return Ok(());
     }
@@ -105,7 +114,7 @@ fn select(
     if asked.value == Gpus::All && is_scheduled && allocation.gpus.is_empty() {
         let reason = format!("{asked}: the allocation is empty");
         // An image's variable is no key that the user set.
-        if draft.request.gpus.as_ref() == Some(asked) {
+        if asked.is_gpushims_key() {
             draft.warn_or_refuse("no GPU", reason)?;
         } else {
             draft.warn("no GPU", reason);
@@ -132,5 +141,6 @@ fn select(
     if asked.value == Gpus::All && !is_scheduled && open < listed {
         draft.warn(asked, format!("this caller can open only {open} of the {listed} GPUs"));
     }
-    allocation.select(&asked.value, numbering).with_context(origin)
+    let selected = allocation.select(&asked.value, numbering).with_context(origin)?;
+    unconfirmed_job::limit(draft, inventory, asked, selected)
 }

@@ -22,6 +22,7 @@ mod shared_container;
 mod shm;
 mod specs;
 pub mod toolkit_hooks;
+mod unconfirmed_job;
 mod visibility;
 pub mod warnings;
 
@@ -35,10 +36,12 @@ use crate::facts::gpu::GpuSet;
 use crate::facts::numbering::labels;
 use crate::facts::{Facts, GpuFacts};
 use crate::policy::{Admitted, Allocation};
+use crate::request::ignored;
 use crate::start::Start;
 
 pub fn plan(start: &Start, admitted: &Admitted, facts: &Facts) -> Result<Plan> {
     let mut draft = Draft::new(start, admitted, facts);
+    draft.plan.decisions = ignored::warnings(start, admitted.request());
     specs::add(&mut draft);
     drop_toolkit_hook(&mut draft);
     let missing = &facts.missing_toolkit_programs;
@@ -94,9 +97,11 @@ fn add_gpus(draft: &mut Draft, facts: &GpuFacts) -> Result<Vec<Card>> {
 
     let own = gpus::add(draft, inventory, &allocation)?;
     let peers = peers::add(draft, inventory, &allocation, &own)?;
-    match &draft.request.vendor_gpus {
+    let mut by_vendors_name =
+        draft.request.vendor_gpus.iter().chain(&draft.facts.specs.from_inventory);
+    match by_vendors_name.find(|asked| asked.value == Gpus::None) {
         // `NVIDIA_VISIBLE_DEVICES=none` asks for the driver without a GPU.
-        Some(asked) if asked.value == Gpus::None => {
+        Some(asked) => {
             driver::add(draft, facts, &own).with_context(|| asked.to_string())?;
         }
         _ if !own.is_empty() => driver::add(draft, facts, &own)?,

@@ -39,6 +39,11 @@ pub fn choose<'a>(
 pub fn choose_by_variable<'a>(draft: &mut Draft<'a>) -> Result<Vec<Chosen<'a>>> {
     let Draft { config, request, facts, .. } = *draft;
     let Some(asked) = &request.vendor_rdma else { return Ok(Vec::new()) };
+    // The variables go with GPUs, and a job's request for all of them may have given none.
+    let has_gpus = draft.serves_every_task || !draft.plan.gpus.is_empty();
+    if request.wants_gpus() && !has_gpus && draft.plan.driver.is_none() {
+        return Ok(Vec::new());
+    }
     let fabric = facts.rdma()?;
     let devices = match &asked.value {
         VendorRdma::All => fabric.usable(config),

@@ -8,6 +8,7 @@ use super::mps;
 use crate::facts::gpu::{GpuSet, Inventory};
 use crate::facts::numbering::{in_library_order, uuid_starts_with};
 use crate::policy::gpus_of_job;
+use crate::scheduler::Job;
 use crate::vendor::hides_every_gpu;
 use crate::wire::state::{OwnGpu, Visibility};
 
@@ -25,7 +26,11 @@ pub fn hide_other_gpus(
             || all[*gpu].compute_nodes().all(|node| container.can_open(node))
     });
     let current = draft.env(table.visibility_variable);
-    let job = start.job.as_ref().filter(|job| job.names_gpus());
+    // The container may have inherited the variables of a job that it is not part of.
+    let has_value =
+        |job: &&Job| job.visibility(vendor).map(|(_, value)| value) == current.as_deref();
+    let foreign_job = start.foreign_job.as_ref().filter(|job| job.names_gpus()).filter(has_value);
+    let job = foreign_job.or(start.job.as_ref().filter(|job| job.names_gpus()));
     let jobs_value = job.and_then(|job| job.visibility(vendor)).map(|(_, value)| value);
     if let Some(jobs_value) = jobs_value
         && !own.is_empty()
@@ -63,7 +68,10 @@ pub fn hide_other_gpus(
     let visibility = Visibility { vendor, own: named.iter().map(|(_, gpu)| gpu.clone()).collect() };
     let value = match (inherited_from, current) {
         (Some(job), _) => {
-            let job_order = gpus_of_job(job, inventory)?;
+            let job_order = match gpus_of_job(job, inventory) {
+                Err(_) if foreign_job.is_some() => Vec::new(),
+                order => order?,
+            };
             named.sort_by_key(|(gpu, _)| job_order.iter().position(|other| other == gpu));
             words::join(named.iter().map(|(_, gpu)| &gpu.name), ",")
         }

@@ -1,16 +1,15 @@
 //! Which of the host's GPUs a container may compute on, and which it may have as peers.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use gpushim_config::{Gpus, Permission, words};
 
+use super::job_gpus::allocated_to;
 use super::pod::Pod;
 use crate::container::Container;
 use crate::facts::gpu::{Gpu, GpuSet, Inventory};
-use crate::facts::numbering::{Numbering, in_library_order};
+use crate::facts::numbering::Numbering;
 use crate::facts::specs::SpecDevices;
-use crate::scheduler::Job;
 use crate::start::Start;
-use crate::vendor::hides_every_gpu;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum AllocationSource {
@@ -56,12 +55,7 @@ impl Allocation {
         let every_gpu = inventory.matching(|_| true);
         let gpus = match &start.job {
             None => every_gpu.clone(),
-            Some(job)
-                if job.config_to_consult().is_some() && scheduler_allocates_gpus != Some(false) =>
-            {
-                GpuSet::new()
-            }
-            Some(job) => gpus_of_job(job, inventory)?.into_iter().collect(),
+            Some(job) => allocated_to(job, inventory, scheduler_allocates_gpus)?,
         };
         // A job that has no GPU gets no access to the GPUs of other jobs.
         let reach = if gpus.is_empty() { GpuSet::new() } else { every_gpu };
@@ -166,32 +160,4 @@ impl Allocation {
             }
         }
     }
-}
-
-/// The GPUs that the job's visibility variable names, in the variable's order. With no such variable,
-/// only the job's device cgroup confines it, and it has every GPU that it can open.
-pub fn gpus_of_job(job: &Job, inventory: &Inventory) -> Result<Vec<usize>> {
-    let all = &inventory.gpus;
-    let open = in_library_order(all, |_| true);
-    let Some((name, value)) = job.visibility(inventory.vendor) else { return Ok(open) };
-    if hides_every_gpu(value) || all.is_empty() {
-        return Ok(Vec::new());
-    }
-    let numbering = Numbering::of(open, all);
-    let parse = || {
-        let mut gpus = Vec::new();
-        for word in words::split(value)? {
-            let selector = word.parse()?;
-            inventory.check_unambiguous(&selector)?;
-            let found = numbering.find(&selector)?;
-            ensure!(
-                !found.is_empty(),
-                "{word} is not one of the {} GPUs that the job can open",
-                all.len()
-            );
-            gpus.extend(found);
-        }
-        Ok(gpus)
-    };
-    parse().with_context(|| format!("the job's {name}={value}"))
 }

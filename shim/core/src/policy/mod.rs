@@ -3,11 +3,13 @@
 
 mod admit;
 mod allocation;
+mod job_gpus;
 pub mod kubelet;
 mod narrow;
 mod permissions;
 mod pod;
 
 pub use self::admit::{Admitted, admit};
-pub use self::allocation::{Allocation, AllocationSource, gpus_of_job};
+pub use self::allocation::{Allocation, AllocationSource};
+pub use self::job_gpus::{allocated_to, gpus_of_job};
 pub use self::pod::Pod;

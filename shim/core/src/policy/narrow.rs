@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
+use gpushim_cdi::QualifiedName;
 use gpushim_config::{Gpus, Permission};
 
-use super::permissions::check_capabilities;
+use super::permissions::{check_capabilities, in_full};
 use super::pod::Pod;
-use crate::request::{Request, Scope, VendorRdma, cdi};
+use crate::request::{Asked, Request, Scope, VendorRdma, cdi};
 use crate::start::Start;
 use crate::vendor::Vendor;
 
@@ -18,6 +19,10 @@ pub fn narrow_for_pod(start: &Start, mut request: Request, pod: &Pod) -> Result<
     if pod_has_gpus && !has_gpus {
         request = sidecar_request(start, pod)?;
     }
+    let is_from_plugin =
+        |asked: &mut Asked<QualifiedName>| pod.is_from_plugin(&asked.value.to_string());
+    let replied = request.withheld_cdi.extract_if(.., is_from_plugin);
+    request.cdi.extend(replied.map(|asked| asked.value));
     if engine_gave_gpus {
         // The engine has already applied the CDI names in the plugin's reply.
         request.cdi.retain(|name| !pod.is_from_plugin(&name.to_string()));
@@ -29,6 +34,10 @@ pub fn narrow_for_pod(start: &Start, mut request: Request, pod: &Pod) -> Result<
     if !has_gpus && !pod.has_grant(Permission::Gpus) {
         withdraw_all_gpus(&mut request);
     }
+    // An image may ask for RDMA devices only beside GPUs.
+    if !has_gpus && !request.wants_gpus() {
+        request.vendor_rdma.take_if(|asked| !pod.is_from_plugin(&in_full(start, &asked.origin)));
+    }
     Ok(request)
 }
 
@@ -37,7 +46,7 @@ pub fn narrow_for_pod(start: &Start, mut request: Request, pod: &Pod) -> Result<
 fn sidecar_request(start: &Start, pod: &Pod) -> Result<Request> {
     let mut request = Request::parse_in(start, Scope::ThisContainer)?;
     check_capabilities(start, &request)?;
-    let pod_wide: HashSet<_> = cdi::names_in_annotations(start.container)?.into_iter().collect();
+    let pod_wide: HashSet<_> = cdi::names_for_whole_pod(start)?.into_iter().collect();
     request.cdi.retain(|name| !pod_wide.contains(name) || pod.is_from_plugin(&name.to_string()));
     Ok(request)
 }
@@ -48,6 +57,7 @@ fn default_to_allocation(request: &mut Request, allocated: Option<Vendor>) {
     let asks_for_all = request.vendor_gpus.as_ref().is_some_and(|asked| asked.value == Gpus::All);
     if asks_for_all && allocated.is_some() && request.vendor != allocated {
         request.vendor_gpus = None;
+        request.is_images_default = false;
         request.vendor = None;
     }
     request.vendor = request.vendor.or(allocated);

@@ -55,7 +55,7 @@ pub fn check_grants(start: &Start, request: &Request, pod: &Pod) -> Result<()> {
 
 /// Returns `origin` with the variable's full value. `Asked::origin` shortens a long value, but the
 /// comparison with the device plugin's reply needs all of it.
-fn in_full(start: &Start, origin: &str) -> String {
+pub fn in_full(start: &Start, origin: &str) -> String {
     let (name, _) = Env::split(origin);
     match start.container.env(name) {
         Some(value) if is_vendor_variable(name) => format!("{name}={}", value.trim()),

@@ -37,8 +37,10 @@ impl Pod {
         // An older Podman copies annotations from the image, and a job's owner writes the whole
         // bundle. Either could name a namespace to gain its grants.
         let manager = bundle.annotations.get("io.container.manager");
+        let is_podman =
+            start.caller.is_old_podman() || manager.is_some_and(|name| name == "libpod");
         ensure!(
-            manager.is_none_or(|name| name != "libpod") && Job::parse(&start.caller.env).is_none(),
+            !is_podman && Job::parse(&start.caller.env).is_none(),
             "the container has a Kubernetes pod's annotations, but Podman or a job starts it; remove them"
         );
         let identity = PodIdentity::of(bundle)?;

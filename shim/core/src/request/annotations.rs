@@ -7,6 +7,7 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use gpushim_config::words;
 
 use super::asked::{Asked, origin};
+use super::cdi;
 use crate::container::kubernetes;
 use crate::start::Start;
 
@@ -30,7 +31,7 @@ impl<'a> Annotations<'a> {
         let in_pod = kubernetes::is_pod(bundle);
         let mut values: BTreeMap<_, Vec<_>> = BTreeMap::new();
         let mut for_this_container: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (annotation, value) in &bundle.annotations {
+        for (annotation, value) in start.annotations() {
             let annotation = annotation.trim();
             let lower_case = annotation.to_ascii_lowercase();
             let Some(name) = lower_case.strip_prefix(PREFIX) else { continue };
@@ -71,6 +72,27 @@ impl<'a> Annotations<'a> {
     }
 }
 
+/// Whether an annotation with this key asks gpushim for something.
+pub fn is_request_annotation(key: &str) -> bool {
+    key.trim().to_ascii_lowercase().starts_with(PREFIX) || cdi::is_annotation(key)
+}
+
+/// Fails if ignoring the image's `gpushim/gpus` would give every GPU, because the user may have asked
+/// for the same few.
+pub fn check_ignoring_is_safe(start: &Start) -> Result<()> {
+    for key in &start.image_annotations {
+        let value = &start.container.bundle.annotations[key];
+        ensure!(
+            !key.trim().eq_ignore_ascii_case("gpushim/gpus")
+                || value.trim().eq_ignore_ascii_case("all"),
+            "{}: the image's manifest has this annotation, so it is not trusted; give the annotation \
+             yourself, and end its value with a space",
+            origin(key, value)
+        );
+    }
+    Ok(())
+}
+
 fn known_key(name: &str, annotation: &str) -> Result<&'static str> {
     KEYS.into_iter().find(|key| *key == name).with_context(|| {
         format!(
@@ -91,7 +113,7 @@ fn callers_variable<'a>(start: &Start<'a>, key: &str) -> Result<Option<Asked<&'a
     if let Some(value) = start.container.env(&variable).filter(is_set) {
         bail!(
             "{variable} is set in the container's environment, which an image can write, so it is \
-             not trusted; use the annotation {} instead",
+             not trusted; use the annotation {} instead, or set {variable} to nothing",
             origin(&format!("{PREFIX}{key}"), value)
         );
     }

@@ -10,6 +10,14 @@ pub struct Asked<T> {
     pub origin: String,
 }
 
+impl<T> Asked<T> {
+    /// Whether it comes from a `gpushim/` annotation or a `GPUSHIM_` variable, which no image can set.
+    pub fn is_gpushims_key(&self) -> bool {
+        let origin = self.origin.to_ascii_lowercase();
+        origin.starts_with("gpushim/") || origin.starts_with("gpushim_")
+    }
+}
+
 impl<T> fmt::Display for Asked<T> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.origin.fmt(f)

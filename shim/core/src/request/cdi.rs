@@ -5,17 +5,49 @@ use gpushim_cdi::{QualifiedName, Registry};
 use gpushim_config::{Gpus, words};
 
 use super::asked::Asked;
-use crate::container::Container;
+use crate::container::kubernetes;
+use crate::start::Start;
 use crate::vendor::Vendor;
 use crate::wire::spec::{GPU_KIND, is_generated};
 
-const ANNOTATION_PREFIX: &str = "cdi.k8s.io/";
+/// NVIDIA's GPU Operator uses the second prefix.
+const ANNOTATION_PREFIXES: [&str; 2] = ["cdi.k8s.io/", "nvidia.cdi.k8s.io/"];
+/// The start of a key that the toolkit's NRI plugin applies to one container of a pod.
+const ONE_CONTAINER_PREFIX: &str = "nvidia.cdi.k8s.io/container.";
+/// The kind for which NVIDIA's runtime needs no spec file.
+const TOOLKIT_KIND: &str = "runtime.nvidia.com/gpu";
+/// The classes in which the vendors' toolkits describe GPUs and their companions.
+const TOOLKIT_CLASSES: [&str; 8] = [
+    "gpu",
+    "gpu.coherent",
+    "gpu.noncoherent",
+    "gds",
+    "gdrcopy",
+    "mofed",
+    "nvswitch",
+    "imex-channel",
+];
 const MAX_NAMES: usize = 4096;
 
-pub fn names_in_annotations(container: &Container) -> Result<Vec<QualifiedName>> {
+pub fn is_annotation(key: &str) -> bool {
+    let key = key.trim().to_ascii_lowercase();
+    ANNOTATION_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+}
+
+pub fn names_in_annotations(start: &Start) -> Result<Vec<QualifiedName>> {
+    names_for(start, kubernetes::container_name(&start.container.bundle))
+}
+
+/// The names in the annotations that name no container.
+pub fn names_for_whole_pod(start: &Start) -> Result<Vec<QualifiedName>> {
+    names_for(start, None)
+}
+
+fn names_for(start: &Start, this_container: Option<&str>) -> Result<Vec<QualifiedName>> {
     let mut names = Vec::new();
-    for (key, value) in &container.bundle.annotations {
-        if !key.trim().to_ascii_lowercase().starts_with(ANNOTATION_PREFIX) {
+    for (key, value) in start.annotations() {
+        let only_for = key.trim().strip_prefix(ONE_CONTAINER_PREFIX);
+        if !is_annotation(key) || (only_for.is_some() && only_for != this_container) {
             continue;
         }
         for word in words::split(value).with_context(|| key.clone())? {
@@ -30,7 +62,13 @@ pub fn names_in_annotations(container: &Container) -> Result<Vec<QualifiedName>>
 }
 
 pub fn is_gpu(name: &QualifiedName) -> bool {
-    name.kind == GPU_KIND || (name.kind.ends_with("/gpu") && Vendor::of_domain(name).is_some())
+    image_may_name(name) && name.kind.contains("/gpu")
+}
+
+/// Whether a name is that of a vendor's GPU or of one of its companions.
+pub fn image_may_name(name: &QualifiedName) -> bool {
+    let class = name.kind.rsplit('/').next().unwrap_or_default();
+    name.kind == GPU_KIND || (Vendor::of_domain(name).is_some() && TOOLKIT_CLASSES.contains(&class))
 }
 
 /// A request's CDI names, split by whether a spec file or the GPU inventory resolves them.
@@ -58,6 +96,7 @@ pub fn sort_names(
     for name in names {
         let vendor = match name.kind.as_str() {
             GPU_KIND => Some(default_vendor()),
+            TOOLKIT_KIND => Some(Vendor::Nvidia),
             kind => Vendor::of_kind(kind),
         };
         let has_other_spec =

@@ -4,13 +4,19 @@
 mod annotations;
 mod asked;
 pub mod cdi;
+mod companions;
 mod defaults;
+pub mod ignored;
 mod model;
+mod mount_list;
 mod needs;
+pub mod requirements;
 mod variables;
+mod visible;
 
-pub use self::annotations::Scope;
+pub use self::annotations::{Scope, is_request_annotation};
 pub use self::asked::Asked;
+pub use self::companions::{Companion, VendorRdma};
 pub use self::model::Request;
 pub use self::needs::{GpuNeeds, Needs};
-pub use self::variables::{Companion, VendorRdma, asks_for_gpus_of};
+pub use self::visible::{asks_nvidias_toolkit, may_ask_by_default};

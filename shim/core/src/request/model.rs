@@ -2,14 +2,15 @@
 
 use std::collections::HashSet;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use gpushim_cdi::QualifiedName;
 use gpushim_config::{Gpus, Mps, Net, Peers, Rdma};
 
-use super::annotations::{Annotations, Scope};
+use super::annotations::{self, Annotations, Scope};
 use super::asked::Asked;
 use super::cdi;
-use super::variables::{self, Companion, VendorRdma};
+use super::companions::{self, Companion, VendorRdma};
+use super::visible::visible_devices;
 use crate::container::kubernetes;
 use crate::start::Start;
 use crate::vendor::Vendor;
@@ -21,6 +22,9 @@ pub struct Request {
     /// From a vendor's variable, where an index counts as in `nvidia-smi` and `none` still asks for
     /// the driver.
     pub vendor_gpus: Option<Asked<Gpus>>,
+    /// `vendor_gpus` is an `all` that the image may have written, so GPUs that the engine or a spec
+    /// gives take its place.
+    pub is_images_default: bool,
     /// The vendor whose GPUs are meant, where the request says.
     pub vendor: Option<Vendor>,
     /// The container names no GPU, and so asks for those that its job or pod was allocated.
@@ -33,6 +37,8 @@ pub struct Request {
     pub mps: Option<Asked<Mps>>,
     pub companions: Vec<Asked<Companion>>,
     pub cdi: Vec<QualifiedName>,
+    /// CDI names in a vendor's variable that an image may not ask for. Only a device plugin's are given.
+    pub withheld_cdi: Vec<Asked<QualifiedName>>,
     /// A request for all GPUs that policy has withdrawn, because the pod's container may have none.
     pub withdrawn: Option<Asked<Gpus>>,
 }
@@ -40,7 +46,8 @@ pub struct Request {
 impl Request {
     /// Returns `None` if the container asks for nothing.
     pub fn parse(start: &Start) -> Result<Option<Self>> {
-        if kubernetes::is_sandbox(&start.container.bundle) {
+        // Under an old Podman, a sandbox's annotation can come from the image.
+        if kubernetes::is_sandbox(&start.container.bundle) && !start.caller.is_old_podman() {
             return Ok(None);
         }
         let request = Self::parse_in(start, Scope::All)?;
@@ -55,7 +62,7 @@ impl Request {
             rdma: annotations.get("rdma")?,
             net: annotations.get("net")?,
             mps: annotations.get("mps")?.filter(|mps| mps.value == Mps::On),
-            cdi: cdi::names_in_annotations(start.container)?,
+            cdi: cdi::names_in_annotations(start)?,
             ..Self::default()
         };
         request.read_vendor_variables(start)?;
@@ -75,28 +82,58 @@ impl Request {
         self.allocated_gpus || self.gpus.as_ref().is_some_and(|gpus| gpus.value != Gpus::None)
     }
 
+    /// Whether the request is for GPUs or their driver.
+    pub(crate) fn wants_gpus(&self) -> bool {
+        self.asks_for_gpus_of_any_vendor()
+            || self.vendor_gpus.is_some()
+            || self.cdi.iter().any(cdi::is_gpu)
+    }
+
     /// Fills in what the annotations have left open. An annotation overrides a vendor's variable.
     fn read_vendor_variables(&mut self, start: &Start) -> Result<()> {
         let container = start.container;
+        if container.calls_toolkit_cli() {
+            if let Some(asked) = &self.gpus {
+                bail!("{asked}: nvidia-container-cli gives this container GPUs too; remove --gpus");
+            }
+            return Ok(());
+        }
         if self.gpus.is_none() && !self.cdi.iter().any(cdi::is_gpu) {
-            if let Some(visible) = variables::visible_devices(container)? {
-                self.vendor = visible.gpus.is_some().then_some(visible.vendor);
-                self.vendor_gpus = visible.gpus;
-                self.cdi.extend(visible.cdi);
-            } else if let Some(job) = &start.job {
-                let for_other_tasks =
-                    start.caller.builds_for_every_task() && job.has_gpus_on_host();
-                self.allocated_gpus = job.names_gpus() || for_other_tasks;
+            self.read_gpu_variables(start)?;
+        }
+        let wants_gpus = self.wants_gpus();
+        if wants_gpus {
+            self.companions = companions::read(container)?;
+        }
+        // enroot's stock hook honours Mellanox's variable by itself, and sites set it in `environ.d`.
+        // In a pod it may come from a device plugin, which policy checks.
+        let in_pod = kubernetes::is_pod(&container.bundle);
+        let stands_alone = (start.caller.is_enroot || in_pod) && self.gpus.is_none();
+        if self.rdma.is_none()
+            && (wants_gpus || stands_alone || container.given_gpu_vendor().is_some())
+        {
+            self.vendor_rdma = companions::mellanox(container)?;
+            if self.vendor_rdma.is_none() && wants_gpus {
+                self.vendor_rdma = companions::mofed(container)?;
             }
         }
-        let wants_gpus = self.asks_for_gpus_of_any_vendor()
-            || self.vendor_gpus.is_some()
-            || self.cdi.iter().any(cdi::is_gpu);
-        if wants_gpus {
-            self.companions = variables::companions(container)?;
+        Ok(())
+    }
+
+    fn read_gpu_variables(&mut self, start: &Start) -> Result<()> {
+        if let Some(visible) = visible_devices(start)? {
+            if visible.is_images_default {
+                annotations::check_ignoring_is_safe(start)?;
+            }
+            self.vendor = visible.gpus.is_some().then_some(visible.vendor);
+            self.vendor_gpus = visible.gpus;
+            self.is_images_default = visible.is_images_default;
+            self.cdi.extend(visible.cdi);
+            self.withheld_cdi = visible.withheld;
         }
-        if self.rdma.is_none() {
-            self.vendor_rdma = variables::rdma(container, wants_gpus)?;
+        if let Some(job) = start.job.as_ref().filter(|_| !self.wants_gpus()) {
+            let for_other_tasks = start.caller.builds_for_every_task() && job.has_gpus_on_host();
+            self.allocated_gpus = job.names_gpus() || for_other_tasks;
         }
         Ok(())
     }

@@ -4,8 +4,8 @@
 use gpushim_config::{Mps, Net};
 
 use super::asked::Asked;
+use super::companions::Companion;
 use super::model::Request;
-use super::variables::Companion;
 use crate::scheduler::{ConfigFile, Job};
 use crate::start::Start;
 use crate::vendor::Vendor;
@@ -46,7 +46,11 @@ impl<'a> Needs<'a> {
                 may_load_driver,
                 companions: &request.companions,
                 mps: request.mps.as_ref(),
-                scheduler_config: start.job.as_ref().and_then(Job::config_to_consult),
+                scheduler_config: start
+                    .job
+                    .as_ref()
+                    .or(start.unconfirmed_job())
+                    .and_then(Job::config_to_consult),
             }),
             rdma: asks_for_rdma || request.vendor_rdma.is_some(),
             for_every_task: start.caller.builds_for_every_task(),

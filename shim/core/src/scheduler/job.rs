@@ -1,34 +1,66 @@
 //! A scheduler's job, as its variables describe it.
 
+use std::fmt;
+
 use gpushim_cdi::bundle::Env;
 use gpushim_config::words;
 
 use super::table::{ConfigFile, SCHEDULERS, Scheduler};
 use crate::vendor::{Vendor, hides_every_gpu};
 
+/// Its `Display` implementation prints the variable that marks the job, such as `SLURM_JOB_ID=7`.
 #[derive(Clone, Debug)]
 pub struct Job {
     pub scheduler: &'static Scheduler,
+    /// The variable that marks the job.
+    pub variable: &'static str,
+    pub id: String,
     /// How many GPUs the job or its step has on this host, if the scheduler says.
     pub gpu_count: Option<usize>,
     /// The visibility variables that are set, such as `CUDA_VISIBLE_DEVICES`, with their values.
     visibility: Vec<(&'static str, String)>,
+    /// The first of the scheduler's assignment variables that is set, with its value.
+    assignment: Option<(&'static str, String)>,
+    /// The job's variables show that the cluster schedules GPUs.
+    pub cluster_schedules_gpus: bool,
+    /// The scheduler has added all of the job's variables to an image's.
+    is_merged_with_image: bool,
 }
 
 impl Job {
     /// Returns `None` if `env` is not a job's environment.
     pub fn parse(env: &Env) -> Option<Self> {
-        let scheduler = SCHEDULERS.iter().find(|row| env.get(row.job_id_variable).is_some())?;
+        Self::all_in(env).next()
+    }
+
+    /// One job for each scheduler whose variables `env` has.
+    pub fn all_in(env: &Env) -> impl Iterator<Item = Self> {
+        SCHEDULERS.iter().filter_map(|scheduler| Self::of(scheduler, env))
+    }
+
+    fn of(scheduler: &'static Scheduler, env: &Env) -> Option<Self> {
+        let read = |name: &'static str| Some((name, env.get(name)?.to_owned()));
+        let mut marks = scheduler.job_variables.iter().copied().filter_map(read);
+        let (variable, id) = marks.find(|(_, value)| !value.trim().is_empty())?;
+        if let Some(prefix) = scheduler.required_prefix
+            && !env.0.iter().any(|entry| entry.starts_with(prefix))
+        {
+            return None;
+        }
         let list_length = |name: &&str| Some(words::split(env.get(name)?).ok()?.len());
         let listed = scheduler.gpu_list_variables.iter().filter_map(list_length);
         let counted = scheduler.gpu_count_variable.and_then(|name| env.get(name)?.parse().ok());
-        let visibility = Vendor::all()
-            .map(|vendor| vendor.table().visibility_variable)
-            .filter_map(|name| Some((name, env.get(name)?.to_owned())));
+        let visibility = Vendor::all().map(|vendor| vendor.table().visibility_variable);
+        let is_set = |name: Option<&str>| name.is_some_and(|name| env.get(name).is_some());
         Some(Self {
             scheduler,
+            variable,
+            id: id.trim().into(),
             gpu_count: listed.chain(counted).max(),
-            visibility: visibility.collect(),
+            visibility: visibility.filter_map(read).collect(),
+            assignment: scheduler.assignment_variables.iter().copied().find_map(read),
+            cluster_schedules_gpus: is_set(scheduler.schedules_gpus_variable),
+            is_merged_with_image: is_set(scheduler.own_bundle_variable),
         })
     }
 
@@ -40,9 +72,18 @@ impl Job {
         found.or(self.visibility.first()).map(|(name, value)| (*name, value.as_str()))
     }
 
-    /// Whether a visibility variable names at least one GPU.
+    /// The name and value of the scheduler's own list of the job's GPUs. It counts only where there
+    /// is no visibility variable.
+    pub fn assignment(&self) -> Option<(&'static str, &str)> {
+        let assignment = self.assignment.as_ref().filter(|_| self.visibility.is_empty());
+        assignment.map(|(name, value)| (*name, value.as_str()))
+    }
+
+    /// Whether the job's variables name at least one GPU.
     pub fn names_gpus(&self) -> bool {
-        self.visibility.iter().any(|(_, value)| !hides_every_gpu(value))
+        let mut values = self.visibility.iter().map(|(_, value)| value.as_str());
+        values.any(|value| !hides_every_gpu(value))
+            || self.assignment().is_some_and(|(_, value)| !hides_every_gpu(value))
     }
 
     /// Whether the job has a GPU on this host, which may be another task's.
@@ -59,5 +100,23 @@ impl Job {
         } else {
             None
         }
+    }
+
+    /// Forgets visibility variables that can only be the image's, because the cluster schedules GPUs
+    /// and has given this job none. `allocates_gpus` reads the scheduler's configuration.
+    pub fn forget_images_gpus(&mut self, allocates_gpus: impl FnOnce(&ConfigFile) -> bool) {
+        if self.is_merged_with_image
+            && self.names_gpus()
+            && !self.has_gpus_on_host()
+            && self.scheduler.config.as_ref().is_some_and(allocates_gpus)
+        {
+            self.visibility.clear();
+        }
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}={:.100}", self.variable, self.id)
     }
 }

@@ -55,7 +55,64 @@ fn while_a_gpu_has_failed_the_others_can_only_be_named_by_uuid_or_address() {
     assert_eq!(env_of(&plan, "CUDA_VISIBLE_DEVICES"), Some("GPU-a2"));
 }
 
+#[test]
+fn an_images_all_gives_way_to_a_gpu_from_the_engine_but_dockers_flag_does_not() {
+    let scenario = Scenario::new().env("NVIDIA_VISIBLE_DEVICES=all");
+    let node = scenario.inventory.gpus[3].node.clone();
+    let mut scenario = scenario.with_device(&node);
+    let plan = scenario.plan().unwrap();
+    assert!(plan.driver.is_some() && plan.gpus == [uuid(3)]);
+    let hook = serde_json::json!({ "path": "/usr/bin/nvidia-container-runtime-hook" });
+    scenario.bundle["hooks"]["prestart"] = vec![hook].into();
+    assert_eq!(scenario.plan().unwrap().gpus.len(), GPU_COUNT);
+}
+
+#[test]
+fn an_images_rdma_variables_count_only_beside_a_gpu() {
+    for variable in ["NVIDIA_MOFED=enabled", "MELLANOX_VISIBLE_DEVICES=all"] {
+        let image = || Scenario::new().env("NVIDIA_VISIBLE_DEVICES=all").env(variable);
+        assert_eq!(image().plan().unwrap().rdma.len(), 4);
+        for scenario in [
+            Scenario::new().env(variable),
+            image().ask("gpus=none"),
+            image().caller_env("LSB_JOBID=1"),
+        ] {
+            assert!(scenario.plan().unwrap().changes_nothing(), "{}", scenario.bundle);
+        }
+        assert!(image().ask("rdma=none").plan().unwrap().rdma.is_empty());
+    }
+}
+
+#[test]
+fn only_a_requirement_that_the_driver_certainly_misses_is_reported() {
+    for (requirement, is_unmet) in [
+        ("cuda>=12.9", false),
+        ("cuda>=13.0", true),
+        ("cuda>=14.1", true),
+        ("cuda>=13.0 brand=tesla,driver>=570,driver<571", false),
+        ("cuda>=13.0 brand=tesla,driver>=535,driver<536", true),
+        ("driver>=570.2", true),
+        ("driver=570", false),
+        ("arch>=9.0", false),
+        ("csv-mounts=all", false),
+        ("", false),
+    ] {
+        let variable = format!("NVIDIA_REQUIRE_CUDA={requirement}");
+        let scenario = Scenario::new().ask("gpus=0").push("/process/env", variable.into());
+        let warned = warnings(&scenario.plan().unwrap()).contains("570.1 does not meet");
+        assert_eq!(warned, is_unmet, "{requirement}");
+        assert_eq!(warnings(&scenario.env("NVIDIA_DISABLE_REQUIRE=1").plan().unwrap()), "");
+    }
+}
+
 proptest! {
+    #[test]
+    fn no_requirement_stops_a_container(requirement in "((cuda|driver|é)?[<>=!]{0,3}[0-9.é]{0,12}[ ,]?){0,4}") {
+        let variable = format!("NVIDIA_REQUIRE_X={requirement}");
+        let scenario = Scenario::new().ask("gpus=0").push("/process/env", variable.into());
+        prop_assert_eq!(scenario.plan().unwrap().gpus, [uuid(0)]);
+    }
+
     #[test]
     fn cuda_uses_the_own_gpus_and_only_peers_open_beside_them(
         minors in minors(),

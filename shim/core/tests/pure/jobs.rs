@@ -1,14 +1,16 @@
 //! Containers inside a scheduler's job.
 
 use gpushim_cdi::DeviceNode;
-use gpushim_core::scheduler::SCHEDULERS;
+use gpushim_core::scheduler::{Lineage, SCHEDULERS, Scheduler};
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::support::*;
 
-fn job_id_variables() -> Vec<&'static str> {
-    SCHEDULERS.iter().map(|scheduler| scheduler.job_id_variable).collect()
+/// For each scheduler, the variables of a job, up to the value of its ID.
+fn job_id_variables() -> Vec<String> {
+    let variables = |row: &Scheduler| format!("SGE_CELL=default {}", row.job_variables[0]);
+    SCHEDULERS.iter().map(variables).collect()
 }
 
 fn slurm_job(variables: &str) -> Scenario {
@@ -100,7 +102,100 @@ fn under_pyxis_the_container_has_every_gpu_and_leaves_the_variable_to_each_task(
     );
 }
 
+#[test]
+fn each_schedulers_own_way_of_naming_gpus_bounds_an_image_that_asks_for_all() {
+    let every_gpu: Vec<usize> = (0..GPU_COUNT).collect();
+    for (variables, expected) in [
+        ("PBS_JOBID=1.srv CUDA_VISIBLE_DEVICES=GPU-a2,GPU-a3", &[2, 3][..]),
+        ("PBS_JOBID=1.srv CUDA_VISIBLE_DEVICES=GPU-a2\\,GPU-a3", &[2, 3]),
+        ("PBS_JOBID=1.srv CUDA_VISIBLE_DEVICES=", &[]),
+        ("PBS_JOBID=1.srv PBS_GPUFILE=/aux/1gpu", &[]),
+        ("PBS_JOBID=1.srv", &every_gpu),
+        ("LSB_JOBID=1 CUDA_VISIBLE_DEVICES=2,3 CUDA_VISIBLE_DEVICES_ORIG=6,7", &[2, 3]),
+        ("LSB_JOBID=1 CUDA_VISIBLE_DEVICES_ORIG=6,7", &[6, 7]),
+        ("LSB_JOBID=1", &[]),
+        ("JOB_ID=1 SGE_ROOT=/sge SGE_HGR_gpu=5", &[5]),
+        ("SGE_JOB_SPOOL_DIR=/spool/1.1 SGE_GPU=1,4", &[1, 4]),
+        ("JOB_ID=1 CUDA_VISIBLE_DEVICES=1", &every_gpu),
+        ("_CONDOR_SLOT=slot1_1 CUDA_VISIBLE_DEVICES=GPU-a4", &[4]),
+        ("_CONDOR_JOB_AD=/ad _CONDOR_AssignedGPUs=CUDA1,CUDA6", &[1, 6]),
+        ("_CONDOR_JOB_AD=/ad CUDA_VISIBLE_DEVICES=10000", &[]),
+        ("_CONDOR_JOB_AD=/ad _CONDOR_AssignedGPUs=10000", &[]),
+    ] {
+        let scenario = Scenario::new().caller_env(variables).env("NVIDIA_VISIBLE_DEVICES=all");
+        assert_eq!(scenario.computes_on(&scenario.plan().unwrap()), expected, "{variables}");
+    }
+}
+
+#[test]
+fn a_sites_own_gpu_names_count_only_where_a_device_cgroup_says_what_they_mean() {
+    let job = |list: &str| Scenario::new().caller_env(&format!("JOB_ID=1 SGE_HGR_gpu={list}"));
+    for label in ["gpu1", "a1", "1.000000"] {
+        job(label).assert_refused("neither an index nor a UUID");
+    }
+    let confined = |list| {
+        let mut scenario = job(list);
+        scenario.inventory.gpus.retain(|gpu| [uuid(4), uuid(6)].contains(&gpu.info.uuid));
+        scenario
+    };
+    assert_eq!(confined("gpu4,gpu6").plan().unwrap().gpus, [uuid(4), uuid(6)]);
+    assert_eq!(confined("6").plan().unwrap().gpus, [uuid(6)]);
+    confined("1").assert_refused("1 is not one of the 2 GPUs");
+}
+
+#[test]
+fn a_job_in_the_bundle_gives_gpus_only_inside_that_jobs_cgroup() {
+    for (job, cgroup, is_inside) in [
+        ("SLURM_JOB_ID=7", "/slurm/uid_1/job_7/step_0", true),
+        ("SLURM_JOB_ID=7", "/system.slice/slurmstepd.scope/job_7/step_0/user/task_0", true),
+        ("SLURM_JOB_ID=7", "/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0", true),
+        ("SLURM_JOB_ID=7", "/slurm/uid_1/job_70/step_0", false),
+        ("SLURM_JOB_ID=7", "/system.slice/slurmd.service", false),
+        ("SLURM_JOB_ID=7", "/pbs_jobs.service/jobid/7.srv", false),
+        ("PBS_JOBID=7[2].srv", "/pbs_jobs.service/jobid/7[2].srv", true),
+        ("PBS_JOBID=7.srv", "/pbspro.service/jobid/7.srv", true),
+        ("PBS_JOBID=7.srv", "/system.slice/pbs.service", false),
+        ("LSB_JOBID=7", "/lsf/cluster/job.7.123.1700000000", true),
+        ("JOB_ID=7 SGE_ROOT=/sge", "/UGE/7.1", true),
+        ("_CONDOR_SLOT=slot1", "/system.slice/htcondor/condor_var_lib_condor_execute_slot1", true),
+        ("FLUX_JOB_ID=f1", "/system.slice/docker.service", false),
+    ] {
+        let lineage = Lineage { cgroups: vec!["/".into(), cgroup.into()], ancestors: Vec::new() };
+        let scenario =
+            Scenario { lineage, ..Scenario::new() }.env(job).env("CUDA_VISIBLE_DEVICES=3");
+        let expected = if is_inside { vec![3] } else { Vec::new() };
+        assert_eq!(scenario.added_gpus(&scenario.plan().unwrap()), expected, "{job} in {cgroup}");
+    }
+}
+
+#[test]
+fn an_old_jobs_variables_in_the_image_do_not_hide_this_jobs_gpus() {
+    let scenario =
+        slurm_job("CUDA_VISIBLE_DEVICES=5").env("SLURM_JOB_ID=9 CUDA_VISIBLE_DEVICES=2,3");
+    assert_eq!(scenario.computes_on(&scenario.plan().unwrap()), [5]);
+}
+
 proptest! {
+    #[test]
+    fn a_job_that_is_only_in_the_bundle_narrows_all_and_changes_no_other_request(
+        id in select(job_id_variables()),
+        listed in some_gpus(),
+        request in AnyGpuRequest::strategy(),
+    ) {
+        let plain = request.add_to(Scenario::new());
+        let Ok(plain_plan) = plain.plan() else { return Ok(()) };
+        let job = format!("{id}=1 CUDA_VISIBLE_DEVICES={}", list(&listed));
+        let scenario = request.add_to(Scenario::new()).env(&job);
+        let mut got = scenario.computes_on(&scenario.plan().unwrap());
+        got.sort();
+        let asked = plain.computes_on(&plain_plan);
+        if asked.len() < GPU_COUNT {
+            prop_assert_eq!(got, asked);
+        } else {
+            prop_assert!(listed.iter().all(|gpu| got.contains(gpu)));
+        }
+    }
+
     #[test]
     fn no_plan_exceeds_its_jobs_allocation(
         id in select(job_id_variables()),

@@ -102,6 +102,25 @@ fn what_the_device_plugin_replied_needs_no_grant() {
 }
 
 #[test]
+fn a_sites_cdi_name_in_a_variable_counts_only_if_a_device_plugin_put_it_there() {
+    let mut scenario = pod("main").env("NVIDIA_VISIBLE_DEVICES=example.com/card=0");
+    scenario = scenario.configure(&granting(&["cdi"]));
+    scenario.spec_nodes = vec![char_device("/dev/card", 99, 0)];
+    let has_card = |s: &Scenario| s.plan().unwrap().edits.device_nodes.contains(&s.spec_nodes[0]);
+    assert!(!has_card(&scenario));
+    scenario.checkpoint[0].reply = vec!["example.com/card=0".into()];
+    assert!(has_card(&scenario));
+}
+
+#[test]
+fn the_operators_annotation_for_one_container_needs_the_grant_in_that_container_alone() {
+    let key = "nvidia.cdi.k8s.io/container.sidecar";
+    let annotated = |name| pod(name).annotate(key, "management.nvidia.com/gpu=all");
+    annotated("sidecar").assert_refused("has no grant for \"cdi\"");
+    assert!(annotated("main").plan().unwrap().changes_nothing());
+}
+
+#[test]
 fn managing_mig_needs_cap_sys_admin_and_the_gpus_grant() {
     let mut scenario = pod("main").ask("gpus=all").env("NVIDIA_MIG_CONFIG_DEVICES=all");
     scenario = scenario.configure(&granting(&["cdi"]));

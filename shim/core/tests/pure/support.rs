@@ -17,6 +17,7 @@ use gpushim_core::plan::{Plan, plan};
 use gpushim_core::policy::kubelet::PluginAllocation;
 use gpushim_core::policy::{Pod, admit};
 use gpushim_core::request::Request;
+use gpushim_core::scheduler::Lineage;
 use gpushim_core::start::Start;
 use gpushim_core::vendor::Vendor;
 use gpushim_core::wire::inventory::GpuInfo;
@@ -105,6 +106,7 @@ pub struct Scenario {
     pub root: RootFacts,
     pub config: Config,
     pub caller: Caller,
+    pub lineage: Lineage,
     pub bundle: Value,
 }
 
@@ -125,6 +127,7 @@ impl Scenario {
             },
             config: Config::default(),
             caller: Caller::default(),
+            lineage: Lineage::default(),
             bundle: json!({
                 "annotations": {},
                 "root": { "path": "rootfs" },
@@ -198,7 +201,11 @@ impl Scenario {
     /// Supplies only the facts that the request is said to need, as the real probes do.
     pub fn plan(&self) -> Result<Plan> {
         let container = self.container();
-        let start = Start::new(&container, &self.caller, &self.config);
+        let mut start = Start::new(&container, &self.caller, &self.config);
+        if start.needs_lineage() {
+            start.confirm_job(&self.lineage);
+        }
+        start.absent_vendors = Vendor::all().filter(|v| *v != self.inventory.vendor).collect();
         let Some(request) = Request::parse(&start)? else { return Ok(Plan::default()) };
         let pod = Pod::of(&start, |_| Ok(self.checkpoint.clone()))?;
         let Some(admitted) = admit(&start, request, pod)? else { return Ok(Plan::default()) };

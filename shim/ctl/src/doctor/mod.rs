@@ -14,6 +14,7 @@ mod mps;
 mod rdma;
 mod software;
 mod specs;
+mod toolkit_config;
 
 use std::path::PathBuf;
 use std::thread;
@@ -106,6 +107,7 @@ fn check_devices(config: &Config, image: Option<&Root>) -> Vec<Finding> {
     let (driver, mut findings) = driver::check(config);
     findings.extend(driver.iter().flat_map(driver_files::check));
     findings.extend(specs::check(config, driver.as_ref()));
+    findings.extend(toolkit_config::check(config));
     findings.extend(mps::check(config));
     findings.extend(check_fabric(config, driver.as_ref(), image));
     findings.extend(interfaces::check(config));

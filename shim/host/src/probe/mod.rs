@@ -11,12 +11,14 @@ pub mod network;
 pub mod nvidia;
 mod pci;
 mod pending;
+mod podman;
 pub mod rdma;
 pub mod root;
 pub mod scheduler;
 mod spec_cache;
 pub mod spec_files;
 pub mod specs;
+pub mod start;
 mod topology;
 pub mod vendor_probe;
 

@@ -1,0 +1,60 @@
+//! Requests that start near a job, but whose job gpushim cannot confirm.
+
+use anyhow::{Context, Result, ensure};
+use gpushim_config::Gpus;
+
+use super::draft::Draft;
+use crate::facts::gpu::{GpuSet, Inventory};
+use crate::policy::allocated_to;
+use crate::request::Asked;
+
+/// Limits the GPUs that `asked` has selected. A job's variables that an image may have written can
+/// narrow `all`, but do not change what a name or an index means.
+pub fn limit(
+    draft: &mut Draft,
+    inventory: &Inventory,
+    asked: &Asked<Gpus>,
+    selected: GpuSet,
+) -> Result<GpuSet> {
+    let Draft { start, facts, .. } = *draft;
+    let is_all = asked.value == Gpus::All;
+    if let Some(scheduler) = start.hidden_job {
+        // A device cgroup that hides some GPUs has already limited `all` to the job's.
+        ensure!(
+            !is_all || inventory.hides_cards() || selected.len() == 1,
+            "{asked}: this Podman does not tell gpushim which GPUs its {} job has; add --env {} \
+             --env {}",
+            scheduler.name,
+            scheduler.job_variables[0],
+            inventory.vendor.table().visibility_variable
+        );
+        return Ok(selected);
+    }
+    let Some(job) = start.unconfirmed_job() else { return Ok(selected) };
+    let schedules_gpus = facts.gpus.as_ref().and_then(|gpus| gpus.scheduler_allocates_gpus);
+    let listed = allocated_to(job, inventory, schedules_gpus);
+    let remedy = format!("if the container is not part of that job, add --env {}=", job.variable);
+    if !is_all {
+        if !listed.is_ok_and(|listed| selected.is_subset(&listed)) {
+            let reason = format!(
+                "this names a GPU that the job {job} in the container's environment does not list; \
+                 {remedy}"
+            );
+            draft.warn(asked, reason);
+        }
+        return Ok(selected);
+    }
+    let listed = listed.with_context(|| format!("{asked} is limited by {job} ({remedy})"))?;
+    if listed != selected {
+        let count = listed.len();
+        let reason = format!(
+            "limited to the {count} GPUs of the job {job} in the container's environment; {remedy}"
+        );
+        if listed.is_empty() && asked.is_gpushims_key() {
+            draft.warn_or_refuse(asked, reason)?;
+        } else {
+            draft.warn(asked, reason);
+        }
+    }
+    Ok(&selected & &listed)
+}

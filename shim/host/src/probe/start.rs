@@ -1,0 +1,36 @@
+//! What must be read about a start before its request can be: the parts of the bundle that an image
+//! may have written are checked against the host.
+
+use anyhow::Result;
+use gpushim_config::Config;
+use gpushim_core::caller::Caller;
+use gpushim_core::container::Container;
+use gpushim_core::request::{is_request_annotation, may_ask_by_default};
+use gpushim_core::start::Start;
+use gpushim_core::vendor::Vendor;
+
+use super::{gpus, podman, scheduler};
+
+pub fn read<'a>(
+    container: &'a Container,
+    caller: &'a Caller,
+    config: &'a Config,
+) -> Result<Start<'a>> {
+    let mut start = Start::new(container, caller, config);
+    if start.needs_lineage() {
+        start.confirm_job(&scheduler::lineage());
+        if let Some(job) = &mut start.job {
+            job.forget_images_gpus(|file| scheduler::allocates_gpus(file, caller));
+        }
+    }
+    if caller.is_old_podman()
+        && container.bundle.annotations.keys().any(|key| is_request_annotation(key))
+    {
+        start.distrust(&podman::image_annotations(&container.dir)?);
+    }
+    let is_absent = |vendor: &Vendor| {
+        may_ask_by_default(*vendor, container) && !gpus::probe_of(*vendor).is_loaded()
+    };
+    start.absent_vendors = Vendor::all().filter(is_absent).collect();
+    Ok(start)
+}
