@@ -228,7 +228,7 @@ fn an_engine_still_starts_after_an_uninstall_that_follows_other_edits() {
 }
 
 #[test]
-fn a_file_that_would_override_ours_or_be_overridden_is_named() {
+fn another_file_that_is_in_the_way_is_named() {
     on_host(Plain, || {
         let (main, import) = ("/etc/containerd/config.toml", "/etc/containerd/conf.d/a.toml");
         let section = "[plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = 'own'\n";
@@ -238,8 +238,8 @@ fn a_file_that_would_override_ours_or_be_overridden_is_named() {
             &refusal(&format!("containerd --config {import}"))?,
             "would lose its CRI settings",
         );
-        write(import, format!("version = 2\n{section}"))?;
-        assert_has(&refusal("containerd")?, "a.toml is imported");
+        write(import, "[plugins")?;
+        assert_has(&refusal("containerd")?, "a.toml: it is not valid TOML");
         write("/etc/crio/crio.conf", "[crio")?;
         assert_has(&refusal("crio")?, "/etc/crio/crio.conf: it is not valid TOML");
         Ok(())

@@ -13,7 +13,7 @@ use super::plan::{Options, Plan};
 use super::receipt::Receipt;
 use super::report::{self, Outcome};
 use super::staging::Staging;
-use super::{detect, gather, receipt_store};
+use super::{detect, gather, locate, receipt_store, service, undo};
 use crate::caller::is_root;
 use crate::output;
 
@@ -60,14 +60,14 @@ pub fn install(args: &Args) -> Result<()> {
 fn stage(engine: Engine, program: &str, args: &Args) -> Result<Staged> {
     let config = match &args.common.config {
         Some(config) => path::absolute(config)?,
-        None => path::absolute(detect::default_config(engine)?)?,
+        None => path::absolute(locate::default_config(engine, &service::launch(engine))?)?,
     };
     // An earlier install is undone first, so that the planner sees the files without it.
     let mut staging = Staging::default();
     let mut made_dirs = Vec::new();
     let earlier = receipt_store::find(engine, &config)?;
     if let Some(earlier) = &earlier {
-        staging.undo(&earlier.edits)?;
+        undo::stage(earlier, &mut staging, earlier.options().name == args.name)?;
         made_dirs.clone_from(&earlier.made_dirs);
     }
 
@@ -104,12 +104,13 @@ fn stage(engine: Engine, program: &str, args: &Args) -> Result<Staged> {
 fn write(staged: &Staged) -> Result<()> {
     receipt_store::save(&staged.receipt)?;
     let written = staged.staging.write();
-    // After a failure the files may still contain the earlier install, and only the earlier
-    // receipt can undo that.
-    if written.is_err()
-        && let Some(earlier) = &staged.earlier
-    {
-        receipt_store::save(earlier).pass_over("cannot restore the earlier receipt");
+    // After a failure the files are as they were, so the receipt must be too.
+    if written.is_err() {
+        match &staged.earlier {
+            Some(earlier) => receipt_store::save(earlier),
+            None => receipt_store::remove(&staged.receipt),
+        }
+        .pass_over("cannot take the receipt back");
     }
     written
 }
@@ -125,7 +126,7 @@ pub fn uninstall(args: &Common) -> Result<()> {
     let mut first_error = None;
     for receipt in receipt_store::all()? {
         let result = match receipt {
-            Ok(receipt) if is_selected(&receipt) => undo(&receipt, args.dry_run, &mut outcomes),
+            Ok(receipt) if is_selected(&receipt) => remove(&receipt, args.dry_run, &mut outcomes),
             Ok(_) => continue,
             Err(error) => Err(error),
         };
@@ -147,13 +148,14 @@ pub fn uninstall(args: &Common) -> Result<()> {
     first_error.map_or(Ok(()), Err)
 }
 
-fn undo(receipt: &Receipt, dry_run: bool, outcomes: &mut Vec<Outcome>) -> Result<()> {
+fn remove(receipt: &Receipt, dry_run: bool, outcomes: &mut Vec<Outcome>) -> Result<()> {
     let mut staging = Staging::default();
-    staging.undo(&receipt.edits)?;
-    outcomes.push(Outcome::new(receipt.engine, &staging, Vec::new())?);
+    let notes = undo::stage(receipt, &mut staging, false)?;
+    let outcome = Outcome::new(receipt.engine, &staging, notes)?;
     if !dry_run {
         staging.write()?;
         receipt_store::remove(receipt)?;
     }
+    outcomes.push(outcome);
     Ok(())
 }

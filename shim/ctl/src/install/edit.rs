@@ -17,7 +17,7 @@ pub struct Edit {
     pub before: Option<Content>,
     pub after: Option<Content>,
     /// The runtime that was added, if the file is JSON or TOML.
-    registration: Option<Registration>,
+    pub registration: Option<Registration>,
 }
 
 impl Edit {

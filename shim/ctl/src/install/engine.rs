@@ -1,6 +1,7 @@
 //! The container engines that gpushim can be installed into.
 
 use std::fmt;
+use std::path::Path;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -21,6 +22,21 @@ pub enum Engine {
 }
 
 impl Engine {
+    /// Whether the engine's runtimes are listed in containerd's files.
+    pub fn is_containerd(self) -> bool {
+        matches!(self, Self::Containerd | Self::K3s)
+    }
+
+    /// The engine whose rules apply to `config`: k3s for a template, as RKE2 has too, and
+    /// containerd for a plain file.
+    pub fn owner_of(self, config: &Path) -> Self {
+        match config.extension() {
+            _ if !self.is_containerd() => self,
+            Some(extension) if extension == "tmpl" => Self::K3s,
+            _ => Self::Containerd,
+        }
+    }
+
     /// Says which of the given options this engine does not support, if any.
     pub fn unsupported_option(self, name: &str, default: bool) -> Option<&'static str> {
         match self {

@@ -1,11 +1,12 @@
 //! Parsing JSON and TOML, and setting keys without disturbing comments, order or layout.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use toml_edit::{DocumentMut, Item, Table, TableLike};
 
+use super::engine::Engine;
 use super::key::Setting;
 
 const BYTE_ORDER_MARK: &str = "\u{feff}";
@@ -18,6 +19,10 @@ pub enum Format {
 }
 
 impl Format {
+    pub fn of(engine: Engine) -> Self {
+        if engine == Engine::Docker { Self::Json } else { Self::Toml }
+    }
+
     /// Parses `text`. A blank file is an empty object.
     pub fn parse(self, text: &str) -> Result<Value> {
         let text = text.trim_start_matches(BYTE_ORDER_MARK);
@@ -52,6 +57,11 @@ impl Format {
             Self::Json => edit_json(body, &needed)?,
             Self::Toml => edit_toml(body, &needed)?,
         };
+        // JSON lets a key appear twice. The edit changes the first, and a reader takes the last.
+        let result = self.parse(&edited)?;
+        if let Some((key, _)) = needed.iter().find(|(key, value)| key.get(&result) != value) {
+            bail!("it has a key of {} twice; merge the two", key.names().join("."));
+        }
         Ok(format!("{mark}{edited}"))
     }
 }
@@ -78,6 +88,11 @@ fn edit_toml(text: &str, settings: &[&Setting]) -> Result<String> {
 fn set_json(object: &CstObject, key: &[String], value: &Value) -> Result<()> {
     let (name, rest) = key.split_first().context("the key is empty")?;
     if !rest.is_empty() {
+        if let Some(property) = object.get(name)
+            && property.value().is_some_and(|value| value.as_null_keyword().is_some())
+        {
+            property.set_value(CstInputValue::Object(Vec::new()));
+        }
         let inner = object.object_value_or_create(name);
         return set_json(&inner.with_context(|| format!("{name} is not an object"))?, rest, value);
     }

@@ -20,7 +20,11 @@ impl Key {
     }
 
     pub fn join(&self, names: &[&str]) -> Self {
-        Self([self.0.clone(), Self::new(names).0].concat())
+        self.concat(&Self::new(names))
+    }
+
+    pub fn concat(&self, inner: &Self) -> Self {
+        Self([self.names(), inner.names()].concat())
     }
 
     /// The value at this key, which is null if `document` does not have it.

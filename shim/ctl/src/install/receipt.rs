@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::edit::Edit;
-use super::engine::Engine;
+use super::engine::{DEFAULT_NAME, Engine};
 use super::plan::Options;
 
 const FORMAT: u32 = 1;
@@ -45,6 +45,17 @@ impl Receipt {
             options: format!("--name {}{default}", options.name),
             edits,
             made_dirs,
+        }
+    }
+
+    /// The options of the install.
+    pub fn options(&self) -> Options<'_> {
+        let words: Vec<_> = self.options.split(' ').collect();
+        Options {
+            config: &self.config,
+            program: self.program.to_str().unwrap_or_default(),
+            name: words.get(1).unwrap_or(&DEFAULT_NAME),
+            default: words.get(2) == Some(&"--default"),
         }
     }
 

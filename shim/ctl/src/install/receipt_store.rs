@@ -1,9 +1,8 @@
-//! The caller's receipts on disk, one for each engine and configuration path, and whether the files
-//! that they describe are still in place.
+//! The caller's receipts on disk, one for each engine and configuration path.
 
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use anyhow::{Context, Result};
 use gpushim_core::wire::hash::stable_hash;
@@ -15,6 +14,16 @@ use super::disk;
 use super::engine::Engine;
 use super::receipt::Receipt;
 use crate::caller::{is_root, xdg_dir};
+
+/// The context of the error for a receipt that cannot be read.
+#[derive(Debug)]
+pub struct Unreadable(pub PathBuf);
+
+impl fmt::Display for Unreadable {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "cannot read the receipt {} (remove it to go on without it)", self.0.display())
+    }
+}
 
 fn dir() -> Result<PathBuf> {
     let state =
@@ -28,7 +37,7 @@ fn path_for(engine: Engine, config: &Path) -> Result<PathBuf> {
 
 fn read(path: &Path) -> Result<Receipt> {
     let read = || Receipt::parse(&fs::read(path)?);
-    read().with_context(|| format!("cannot read {}", path.display()))
+    read().with_context(|| Unreadable(path.into()))
 }
 
 /// Reads every receipt. Each has a separate result, so a damaged one does not hide the others.
@@ -57,16 +66,4 @@ pub(super) fn remove(receipt: &Receipt) -> Result<()> {
         fs::remove_dir(dir).pass_over(format_args!("cannot remove {}", dir.display()));
     }
     Ok(())
-}
-
-/// Compares a receipt with the host. If the install no longer works, says why.
-pub fn problem(receipt: &Receipt) -> Option<String> {
-    if !receipt.program.exists() {
-        return Some(format!("{} is gone", receipt.program.display()));
-    }
-    receipt.edits.iter().find_map(|edit| {
-        let current = disk::read(&edit.path).pass_over("cannot check an installed file").flatten();
-        let problem = edit.problem(current.as_ref())?;
-        Some(format!("{} {problem}", edit.path.display()))
-    })
 }

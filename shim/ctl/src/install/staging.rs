@@ -1,14 +1,17 @@
 //! Changes to files, kept in memory until every one of them is known to be possible.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use gpushim_host::log::PassOver;
 
 use super::change::Change;
-use super::content::{Content, text_of};
+use super::content::{Content, text_of, with_text};
 use super::disk;
 use super::edit::Edit;
+use crate::caller::is_root;
 
 /// What each path will contain. `None` means that the path will be removed.
 #[derive(Default)]
@@ -20,6 +23,28 @@ impl Staging {
         match self.0.get(path) {
             Some(content) => Ok(content.clone()),
             None => disk::read(path),
+        }
+    }
+
+    /// The text that the file at `path`, or the target of a link there, will have.
+    pub fn read_text(&self, path: &Path) -> Result<Option<String>> {
+        match self.read(&disk::resolve(path))? {
+            Some(Content::File { text, .. }) => Ok(Some(text)),
+            Some(Content::Link(target)) => bail!(
+                "{} is a link to {}, which is missing; create that file, or remove the link",
+                path.display(),
+                target.display()
+            ),
+            None => Ok(None),
+        }
+    }
+
+    /// If the file at `path` is about to be removed, leaves `text` in it instead.
+    pub fn keep(&mut self, path: &Path, text: &str) {
+        if path.exists()
+            && let Some(content @ None) = self.0.get_mut(&disk::resolve(path))
+        {
+            *content = Some(with_text(None, text.into()));
         }
     }
 
@@ -57,15 +82,32 @@ impl Staging {
         Ok(diffs)
     }
 
+    /// Writes every change. After a failure it puts back the files that it has changed, because an
+    /// engine may not start with only some of the changes.
     pub fn write(&self) -> Result<()> {
-        for (path, content) in &self.0 {
-            if disk::read(path)? != *content {
-                disk::write(path, content.as_ref())
-                    .with_context(|| format!("cannot write {} (try sudo)", path.display()))?;
+        let mut written = Vec::new();
+        let outcome = self.0.iter().try_for_each(|(path, content)| {
+            let before = disk::read(path)?;
+            if before != *content {
+                write(path, content.as_ref())?;
+                written.push((path, before));
+            }
+            Ok(())
+        });
+        if outcome.is_err() {
+            for (path, before) in written.into_iter().rev() {
+                write(path, before.as_ref()).pass_over("cannot put a file back");
             }
         }
-        Ok(())
+        outcome
     }
+}
+
+fn write(path: &Path, content: Option<&Content>) -> Result<()> {
+    let outcome = disk::write(path, content);
+    let is_denied = outcome.as_ref().is_err_and(|e| e.kind() == ErrorKind::PermissionDenied);
+    let advice = if is_denied && !is_root() { " (try sudo)" } else { "" };
+    outcome.with_context(|| format!("cannot write {}{advice}", path.display()))
 }
 
 fn diff(path: &Path, before: Option<&Content>, after: Option<&Content>) -> String {

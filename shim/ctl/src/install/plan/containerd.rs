@@ -1,122 +1,136 @@
-//! containerd: a runtime for the CRI plugin, in the main configuration file or one that it imports.
-
-use std::path::{Path, PathBuf};
+//! containerd: a runtime for the CRI plugin, in the main configuration file or one that it imports,
+//! and in each later file that would override it.
 
 use anyhow::{Result, bail, ensure};
-use gpushim_config::Glob;
 use serde_json::{Value, json};
 
-use super::common::{Options, Plan, TomlFile};
-use super::cri;
-use crate::install::format::Format;
+use super::common::{Options, Plan};
+use super::layers::{Layer, layers};
+use super::setup::{ConfigFile, Setup, strings};
+use super::{cri, versions};
+use crate::install::change::Change;
+use crate::install::engine::Engine;
 use crate::install::key::Key;
-use crate::install::registration::Registration;
 
 pub const MAIN_FILE: &str = "/etc/containerd/config.toml";
 
-pub struct Facts {
-    /// The text of the file to change.
-    pub text: String,
-    /// `MAIN_FILE`, if it can be read.
-    pub main: Option<TomlFile>,
-    /// The files that match the `import_patterns` of the file to change.
-    pub imports: Vec<TomlFile>,
-}
-
-/// The absolute glob patterns that the file at `path`, which contains `text`, imports.
-pub fn import_patterns(path: &Path, text: &str) -> Result<Vec<PathBuf>> {
-    Ok(patterns_in(path, &Format::Toml.parse(text)?))
-}
-
-fn patterns_in(path: &Path, document: &Value) -> Vec<PathBuf> {
-    let dir = path.parent().unwrap_or(path);
-    strings(&document["imports"]).map(|pattern| dir.join(pattern)).collect()
-}
-
-fn strings(array: &Value) -> impl Iterator<Item = &str> {
-    array.as_array().into_iter().flatten().filter_map(Value::as_str)
-}
-
-pub fn plan(options: &Options, facts: &Facts) -> Result<Plan> {
-    let target = Format::Toml.parse(&facts.text)?;
-    let importer = facts.main.as_ref().filter(|main| is_imported_by(main, options.config));
-    let importer = importer.map(|main| &main.document);
-    let version = choose_version(&target, importer)?;
-    ensure!(
-        !strings(&target["disabled_plugins"]).any(|plugin| plugin.ends_with("cri")),
-        "it disables the CRI plugin, so no pod can run; enable the plugin first"
-    );
-    if version == 2 {
-        ensure_nothing_is_overridden(&target, importer, &facts.imports)?;
+pub fn plan(options: &Options, setup: &Setup) -> Result<Plan> {
+    ensure_cri_is_enabled(setup)?;
+    ensure_version_is_supported(setup)?;
+    let index = setup.position(options.config);
+    if index > 0 {
+        ensure_import_can_be_used(index, setup)?;
     }
 
+    let layers = layers(Engine::Containerd, setup, options.name);
+    let mut targets: Vec<_> = options.targets(&layers).collect();
+    if !targets.iter().any(|layer| layer.counts) {
+        targets.extend(layers.iter().rfind(|layer| layer.counts));
+    }
+    if options.default && versions::replaces_sections(setup) {
+        targets.iter().try_for_each(|layer| ensure_default_can_be_set(layer.file))?;
+    }
+    let changes = targets.into_iter().map(|layer| register(options, layer, setup)).collect();
+    Ok(Plan { changes, notes: vec![options.runtime_class_note()] })
+}
+
+fn register(options: &Options, layer: &Layer, setup: &Setup) -> Change {
+    let Layer { file, registration, .. } = layer;
+    let version = versions::of_section(file, setup);
+    if version > versions::in_use(setup) {
+        // A runtime in this file would make containerd drop those of the version 2 files.
+        return options.register(layer, &json!({}), Vec::new());
+    }
     let mut settings = Vec::new();
-    if target["version"].is_null() {
-        settings.push((Key::new(&["version"]), version.into()));
-    }
-    let mut documents: Vec<Value> = importer.into_iter().cloned().collect();
-    documents.push(target);
-    documents.extend(facts.imports.iter().map(|file| file.document.clone()));
-
-    let section = cri::section(version);
-    let runtimes = section.join(&["runtimes"]);
-    // Listing any runtime replaces containerd's built-in list, so runc must then be listed too.
-    if runtimes.last_in(&documents).is_none() {
-        settings.push((runtimes.join(&["runc", "runtime_type"]), cri::RUNC_SHIM.into()));
-    }
-    let registration = Registration {
-        format: Format::Toml,
-        runtimes,
-        name: options.name.into(),
-        program: Key::new(&["options", "BinaryName"]),
-        default: section.join(&["default_runtime_name"]),
-    };
-    let entry = cri::runtime_entry(options, version, &documents);
-    let change = options.register(registration, &entry, settings);
-    Ok(Plan { changes: vec![change], notes: vec![options.runtime_class_note()] })
-}
-
-fn is_imported_by(main: &TomlFile, path: &Path) -> bool {
-    let matches =
-        |pattern: &PathBuf| Glob::new(&pattern.to_string_lossy()).matches(&path.to_string_lossy());
-    path != main.path && patterns_in(&main.path, &main.document).iter().any(matches)
-}
-
-/// The configuration version of `target`. An empty file takes the version of its importer.
-fn choose_version(target: &Value, importer: Option<&Value>) -> Result<u64> {
-    let importer_version = importer.and_then(|main| main["version"].as_u64());
-    let importer_version = importer_version.filter(|version| *version >= 2);
-    let version = match target["version"].as_u64() {
-        Some(version @ 2..) => version,
+    let overall = versions::overall(setup);
+    if file.path == options.config && (overall.is_none() || file.document == json!({})) {
         // Version 2 is the one that both containerd 1 and containerd 2 can read.
-        None if *target == json!({}) => importer_version.unwrap_or(2),
-        _ => bail!(
-            "it is not of version 2 or 3; replace it with the output of `containerd config dump`"
-        ),
-    };
-    // containerd 2 drops the runtimes of a version 2 file if a version 3 file also lists runtimes.
-    ensure!(
-        importer_version.is_none_or(|other| cri::section(other) == cri::section(version)),
-        "{MAIN_FILE} imports it but has another version; give both files the same version"
-    );
-    Ok(version)
+        settings.push((Key::new(&["version"]), overall.unwrap_or(2).into()));
+    }
+    let merged = setup
+        .files
+        .iter()
+        .filter(|other| other.path == file.path || !versions::replaces_sections(setup));
+    let documents: Vec<Value> = merged.map(|file| file.document.clone()).collect();
+    // Listing any runtime replaces containerd's built-in list, so runc must then be listed too.
+    if registration.runtimes.last_in(&documents).is_none() {
+        let runc = registration.runtimes.join(&["runc", "runtime_type"]);
+        settings.push((runc, cri::RUNC_SHIM.into()));
+    }
+    options.register(layer, &cri::runtime_entry(options, version, &documents), settings)
 }
 
-/// containerd 1 does not merge files: it takes a plugin's whole section from the last file that
-/// has one. This fails if gpushim's section would override another, or be overridden.
-fn ensure_nothing_is_overridden(
-    target: &Value,
-    importer: Option<&Value>,
-    imports: &[TomlFile],
-) -> Result<()> {
-    let has_section = |document: &Value| !document["plugins"][cri::V2_PLUGIN].is_null();
-    if importer.is_some_and(has_section) && !has_section(target) {
-        bail!("{MAIN_FILE} imports it and would lose its CRI settings; install into that file");
+fn ensure_cri_is_enabled(setup: &Setup) -> Result<()> {
+    let is_cri =
+        |plugin: &&str| plugin.ends_with("cri") || plugin.starts_with("io.containerd.cri.");
+    for ConfigFile { path, document } in &setup.files {
+        if let Some(plugin) = strings(&document["disabled_plugins"]).find(is_cri) {
+            bail!(
+                "{} disables the CRI plugin, so no pod can run; remove {plugin:?} from its \
+                 disabled_plugins",
+                path.display()
+            );
+        }
     }
-    if let Some(import) = imports.iter().find(|import| has_section(&import.document)) {
+    Ok(())
+}
+
+/// Version 2 differs from version 1 only in the plugins' names. So an install can give a version
+/// to a configuration that has none, if that names no plugin.
+fn ensure_version_is_supported(setup: &Setup) -> Result<()> {
+    let names_plugin = |file: &&ConfigFile| {
+        let lists = ["disabled_plugins", "required_plugins"].map(|key| &file.document[key]);
+        file.document["plugins"].as_object().is_some_and(|plugins| !plugins.is_empty())
+            || lists.into_iter().flat_map(strings).next().is_some()
+    };
+    let file = match versions::overall(setup) {
+        Some(2..) => None,
+        Some(_) => setup.files.iter().rfind(|file| versions::declared(file).is_some()),
+        None => setup.files.iter().find(names_plugin),
+    };
+    let Some(file) = file else { return Ok(()) };
+    bail!(
+        "{} is of version 1; set `version = 2` at its top, and give each plugin the full name \
+         that `containerd config dump` shows, such as {:?} for cri",
+        file.path.display(),
+        versions::V2_PLUGIN
+    )
+}
+
+/// The user chose an imported file, so the install must not depend on changing an earlier one.
+fn ensure_import_can_be_used(index: usize, setup: &Setup) -> Result<()> {
+    let file = &setup.files[index];
+    if versions::replaces_sections(setup)
+        && !versions::has_v2_plugin(file)
+        && let Some(earlier) = setup.files[..index].iter().rfind(|f| versions::has_v2_plugin(f))
+    {
         bail!(
-            "{} is imported, and would override gpushim's CRI settings; pass that file to --config",
-            import.path.display()
+            "{} would lose its CRI settings, because containerd 1 takes them all from the last \
+             file that has any; leave out --config",
+            earlier.path.display()
+        );
+    }
+    ensure!(
+        versions::of_section(file, setup) == versions::in_use(setup),
+        "containerd takes its runtimes from a file of another version; leave out --config"
+    );
+    Ok(())
+}
+
+/// With these old settings, containerd 1's CRI plugin refuses or ignores a new default runtime.
+fn ensure_default_can_be_set(file: &ConfigFile) -> Result<()> {
+    let cri = &file.document["plugins"][versions::V2_PLUGIN];
+    let old_default = cri["containerd"]["default_runtime"]["runtime_type"].as_str();
+    for (key, is_set) in [
+        ("systemd_cgroup", cri["systemd_cgroup"] == true),
+        ("no_pivot", cri["containerd"]["no_pivot"] == true),
+        ("default_runtime", old_default.is_some_and(|shim| !shim.is_empty())),
+    ] {
+        ensure!(
+            !is_set,
+            "{} has the deprecated setting {key}, with which gpushim cannot be the default \
+             runtime; remove it, or leave out --default",
+            file.path.display()
         );
     }
     Ok(())

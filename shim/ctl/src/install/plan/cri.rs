@@ -3,12 +3,9 @@
 use serde_json::{Value, json};
 
 use super::common::Options;
-use crate::install::key::Key;
+use super::versions::section;
 
 pub const RUNC_SHIM: &str = "io.containerd.runc.v2";
-/// The plugin's name in a version 2 configuration.
-pub const V2_PLUGIN: &str = "io.containerd.grpc.v1.cri";
-const V3_PLUGIN: &str = "io.containerd.cri.v1.runtime";
 
 /// The annotations that containerd must pass on. A pod's author writes the pod annotations, and a
 /// device plugin writes the container annotations.
@@ -17,13 +14,7 @@ const FORWARDED_ANNOTATIONS: [(&str, &str); 2] =
 /// gpushim trusts annotations with these prefixes, so a pod's author must not be able to set them.
 const TRUSTED_PREFIXES: [&str; 2] = ["cdi.k8s.io/", "io.kubernetes."];
 
-/// The table that has `runtimes` and `default_runtime_name` in a configuration of `version`.
-pub fn section(version: u64) -> Key {
-    let plugin = if version == 2 { V2_PLUGIN } else { V3_PLUGIN };
-    Key::new(&["plugins", plugin, "containerd"])
-}
-
-/// Builds the entry from `documents`, the configuration files in the order containerd reads them.
+/// Builds the entry from `documents`, the files that containerd merges, in their order.
 /// It copies the default runtime's settings, such as `SystemdCgroup`, so that pods run alike.
 pub fn runtime_entry(options: &Options, version: u64, documents: &[Value]) -> Value {
     let section = section(version);
@@ -57,13 +48,11 @@ fn can_match_trusted(pattern: &str) -> bool {
     TRUSTED_PREFIXES.iter().any(|prefix| prefix.starts_with(literal) || literal.starts_with(prefix))
 }
 
-/// The entry of runtime `name` as containerd sees it. With version 2 the last file's entry wins,
-/// and with version 3 the files are merged key by key.
+/// The entry of runtime `name` after containerd has merged `documents` key by key.
 fn existing_entry(name: &str, version: u64, documents: &[Value]) -> Option<Value> {
     let key = section(version).join(&["runtimes", name]);
     let entries = documents.iter().map(|document| key.get(document));
-    let mut entries = entries.filter(|entry| entry.is_object()).cloned();
-    if version == 2 { entries.next_back() } else { entries.reduce(merge) }
+    entries.filter(|entry| entry.is_object()).cloned().reduce(merge)
 }
 
 fn merge(mut earlier: Value, later: Value) -> Value {

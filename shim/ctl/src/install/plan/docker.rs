@@ -7,11 +7,11 @@ use gpushim_core::container::toolkit::HOOK_NAME;
 use serde_json::json;
 
 use super::common::{Options, Plan};
+use super::layers::layers;
+use super::setup::Setup;
 use crate::install::change::Change;
 use crate::install::content::Content;
-use crate::install::format::Format;
-use crate::install::key::Key;
-use crate::install::registration::Registration;
+use crate::install::engine::Engine;
 
 pub struct Facts {
     pub is_root: bool,
@@ -35,18 +35,17 @@ pub fn hook_path() -> PathBuf {
     Path::new("/usr/local/bin").join(HOOK_NAME)
 }
 
-pub fn plan(options: &Options, facts: &Facts) -> Result<Plan> {
-    ensure!(options.name != "runc", "Docker reserves the name runc; use --default");
-    let registration = Registration {
-        format: Format::Json,
-        runtimes: Key::new(&["runtimes"]),
-        name: options.name.into(),
-        program: Key::new(&["path"]),
-        default: Key::new(&["default-runtime"]),
-    };
+pub fn plan(options: &Options, setup: &Setup, facts: &Facts) -> Result<Plan> {
+    ensure!(
+        options.name != "runc",
+        "Docker reserves the name runc; use --default in place of --name"
+    );
+    let options = options.beside_flags(Engine::Docker, setup)?;
     // Docker refuses a runtime that has both a path and a shim, so the shim's keys are removed.
     let entry = json!({ "path": options.program, "runtimeType": null, "options": null });
-    let mut changes = vec![options.register(registration, &entry, Vec::new())];
+    let layers = layers(Engine::Docker, setup, options.name);
+    let register = |layer| options.register(layer, &entry, Vec::new());
+    let mut changes: Vec<_> = options.targets(&layers).map(register).collect();
     let mut notes = vec![format!(
         "Use it with: docker run --runtime {} --annotation gpushim/gpus=0 IMAGE",
         options.name

@@ -3,23 +3,16 @@
 use serde_json::json;
 
 use super::common::{Options, Plan};
-use crate::install::format::Format;
-use crate::install::key::Key;
-use crate::install::registration::Registration;
+use super::layers::layers;
+use super::setup::Setup;
+use crate::install::engine::Engine;
 
-pub fn plan(options: &Options) -> Plan {
-    let registration = Registration {
-        format: Format::Toml,
-        runtimes: Key::new(&["engine", "runtimes"]),
-        name: options.name.into(),
-        // The whole entry is a list of paths to try.
-        program: Key::new(&[]),
-        default: Key::new(&["engine", "runtime"]),
-    };
-    let change = options.register(registration, &json!([options.program]), Vec::new());
+pub fn plan(options: &Options, setup: &Setup) -> Plan {
+    let layers = layers(Engine::Podman, setup, options.name);
+    let register = |layer| options.register(layer, &json!([options.program]), Vec::new());
     let usage = format!(
         "Use it with: podman --runtime {} run --annotation gpushim/gpus=0 IMAGE",
         options.name
     );
-    Plan { changes: vec![change], notes: vec![usage] }
+    Plan { changes: options.targets(&layers).map(register).collect(), notes: vec![usage] }
 }

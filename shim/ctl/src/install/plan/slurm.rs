@@ -17,10 +17,13 @@ const COMMAND_KEYS: [&str; 6] =
 pub fn plan(options: &Options, oci_conf: &str) -> Result<Plan> {
     shell::ensure_plain(options.program)?;
     let mut text = String::new();
-    for line in oci_conf.lines() {
+    let mut is_continued = false;
+    for line in block::remove(oci_conf).lines() {
         let key = line.split('=').next().unwrap_or_default().trim().to_ascii_lowercase();
-        if COMMAND_KEYS.contains(&key.as_str()) {
+        if is_continued || COMMAND_KEYS.contains(&key.as_str()) {
             text.push_str(block::DISABLED);
+            // A comment does not go on in the next line, as the command did.
+            is_continued = line.trim_end().ends_with('\\');
         }
         text.push_str(line);
         text.push('\n');

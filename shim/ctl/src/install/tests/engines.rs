@@ -6,7 +6,7 @@ use super::host::{Host, K3S_GENERATED, PROGRAM, config_of, options};
 use crate::install::content::Content;
 use crate::install::engine::Engine::{Containerd, Crio, Docker, Enroot, K3s, Podman, Slurm};
 use crate::install::plan::containerd::MAIN_FILE;
-use crate::install::plan::{Options, docker};
+use crate::install::plan::{Options, Setup, docker};
 
 const V2: &str = "plugins.'io.containerd.grpc.v1.cri'.containerd";
 const V3: &str = "plugins.'io.containerd.cri.v1.runtime'.containerd";
@@ -59,7 +59,7 @@ fn docker_gets_the_hook_link_only_from_root_and_only_if_there_is_no_hook() {
         (true, Missing, Some("/usr/bin/nvidia-container-runtime-hook".into()), false, true),
     ] {
         let facts = docker::Facts { is_root, hook, hook_on_path: on_path };
-        let plan = docker::plan(&options(Docker), &facts).unwrap();
+        let plan = docker::plan(&options(Docker), &Setup::default(), &facts).unwrap();
         assert_eq!(
             plan.changes.iter().any(|change| change.path() == docker::hook_path()),
             is_linked
@@ -124,13 +124,12 @@ fn a_containerd_drop_in_takes_the_version_and_settings_of_its_importer() {
 }
 
 #[test]
-fn containerd_files_that_would_override_each_other_are_refused() {
+fn a_containerd_drop_in_that_cannot_hold_the_runtime_is_refused() {
     let imports = "imports = ['conf.d/*.toml']";
     let v2 = format!("version = 2\n{imports}\n[{V2}]\nsnapshotter = 'x'\n");
     let v3 = format!("version = 3\n{imports}\n");
     for (main, drop_in, config, reason) in [
         (&v2, "", DROP_IN, "would lose its CRI settings"),
-        (&v2, &*v2, MAIN_FILE, "a.toml is imported"),
         (&v3, "version = 2", DROP_IN, "another version"),
     ] {
         let mut host = Host::with(&[(MAIN_FILE, main), (DROP_IN, drop_in)]);
@@ -198,9 +197,42 @@ fn slurm_comments_out_the_commands_of_another_runtime() {
 }
 
 #[test]
+fn slurm_comments_out_every_line_of_a_continued_command() {
+    let mut host = Host::with(&[(config_of(Slurm), "RunTimeRun=\"crun \\\n run\"\nA=b\n")]);
+    host.install(Slurm, &options(Slurm)).unwrap();
+    assert!(host.text(config_of(Slurm)).contains("\n#gpushim#  run\"\nA=b\n"));
+}
+
+#[test]
+fn crio_is_not_modelled_on_a_virtual_machine_and_inherits_no_path() {
+    let text = "[crio.runtime]\ndefault_runtime = 'kata'\n\
+                runtimes.kata = { runtime_type = 'vm', runtime_config_path = '/k' }\n\
+                runtimes.crun = { monitor_path = '/a', inherit_default_runtime = true }\n";
+    let mut host = Host::with(&[("/etc/crio/crio.conf", text)]);
+    host.install(Crio, &options(Crio)).unwrap();
+    assert_eq!(
+        host.document(Crio)["crio"]["runtime"]["runtimes"]["gpushim"],
+        json!({
+            "monitor_path": "/a", "runtime_path": PROGRAM, "runtime_type": "oci",
+            "runtime_root": "/run/gpushim-crio",
+        })
+    );
+}
+
+#[test]
+fn k3s_gives_way_to_a_runtime_that_it_may_find_later() {
+    let mut host = Host::with(&[(K3S_GENERATED, "version = 3")]);
+    host.install(K3s, &Options { name: "nvidia", ..options(K3s) }).unwrap();
+    let text = host.text(config_of(K3s));
+    let guard = "{{ if not (index .ExtraRuntimes \"nvidia\").RuntimeType }}\n[plugins.";
+    assert!(text.contains(guard) && text.contains("\n{{ end }}\n# The end"), "{text}");
+}
+
+#[test]
 fn an_unusable_file_is_refused_with_the_reason() {
     for (engine, text, reason) in [
         (Docker, "{\"runtimes\": {},}", "not valid JSON"),
+        (Docker, r#"{"runtimes": {}, "runtimes": {}}"#, "twice"),
         (Docker, "[]", "top level is not an object"),
         (Docker, "{\"runtimes\": []}", "runtimes is not an object"),
         (Podman, "engine = 1", "engine is not a table"),

@@ -1,6 +1,6 @@
 //! A host in memory, on which the real planners and edits run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -11,7 +11,7 @@ use crate::install::edit::Edit;
 use crate::install::engine::Engine;
 use crate::install::format::Format;
 use crate::install::plan::{
-    Options, Plan, TomlFile, containerd, crio, docker, enroot, k3s, podman, slurm,
+    ConfigFile, Options, Plan, Setup, containerd, crio, docker, enroot, k3s, podman, slurm,
 };
 
 pub const PROGRAM: &str = "/usr/bin/gpushim";
@@ -24,7 +24,7 @@ pub fn config_of(engine: Engine) -> &'static str {
         Engine::Podman => "/etc/containers/containers.conf",
         Engine::Containerd => containerd::MAIN_FILE,
         Engine::K3s => "/k3s/config-v3.toml.tmpl",
-        Engine::Crio => "/etc/crio/99-gpushim.conf",
+        Engine::Crio => "/etc/crio/crio.conf.d/99-gpushim.conf",
         Engine::Enroot => "/etc/enroot",
         Engine::Slurm => "/etc/slurm/oci.conf",
     }
@@ -66,8 +66,7 @@ impl Host {
 
     /// The engine's configuration file, parsed.
     pub fn document(&self, engine: Engine) -> Value {
-        let format = if engine == Engine::Docker { Format::Json } else { Format::Toml };
-        format.parse(&self.text(config_of(engine))).unwrap()
+        Format::of(engine).parse(&self.text(config_of(engine))).unwrap()
     }
 
     pub fn install(&mut self, engine: Engine, options: &Options) -> Result<Vec<Edit>> {
@@ -101,29 +100,20 @@ impl Host {
 
     fn plan(&self, engine: Engine, options: &Options) -> Result<Plan> {
         let config = options.config;
-        let text = self.text(config);
+        let (text, setup) = (self.text(config), self.setup(engine, config)?);
         match engine {
             Engine::Docker => {
                 let hook = match self.get(docker::hook_path()) {
                     Some(_) => docker::Hook::ScriptOrLink,
                     None => docker::Hook::Missing,
                 };
-                docker::plan(options, &docker::Facts { is_root: true, hook, hook_on_path: None })
+                let facts = docker::Facts { is_root: true, hook, hook_on_path: None };
+                docker::plan(options, &setup, &facts)
             }
-            Engine::Podman => Ok(podman::plan(options)),
-            Engine::Containerd => {
-                let main = self.toml_files(containerd::MAIN_FILE, Path::new("")).pop();
-                let imports = self.toml_files("/etc/containerd/conf.d", config);
-                containerd::plan(options, &containerd::Facts { text, main, imports })
-            }
-            Engine::K3s => {
-                let generated = self.toml_files(K3S_GENERATED, config).pop();
-                k3s::plan(options, &k3s::Facts { text, generated })
-            }
-            Engine::Crio => {
-                let others = self.toml_files("/etc/crio", config);
-                crio::plan(options, &crio::Facts { text, others })
-            }
+            Engine::Podman => Ok(podman::plan(options, &setup)),
+            Engine::Containerd => containerd::plan(options, &setup),
+            Engine::K3s => k3s::plan(options, &text, &setup),
+            Engine::Crio => crio::plan(options, &setup),
             Engine::Enroot => {
                 let paths = enroot::STOCK_HOOKS.iter().map(|hook| config.join(hook));
                 let hooks = paths.filter_map(|path| Some((path.clone(), self.get(path)?.clone())));
@@ -138,9 +128,23 @@ impl Host {
         }
     }
 
-    /// The valid TOML files at or below `top`, other than `except`.
-    fn toml_files(&self, top: &str, except: &Path) -> Vec<TomlFile> {
-        let paths = self.0.keys().filter(|path| path.starts_with(top) && *path != except);
-        paths.filter_map(|path| TomlFile::parse(path.clone(), &self.text(path)).ok()).collect()
+    /// The engine's main file, and then its drop-ins.
+    pub fn setup(&self, engine: Engine, config: &Path) -> Result<Setup> {
+        let (main, dir) = match engine {
+            Engine::Docker | Engine::Podman => (config_of(engine), "/none"),
+            Engine::Containerd => (containerd::MAIN_FILE, "/etc/containerd/conf.d"),
+            Engine::K3s => (K3S_GENERATED, "/k3s/config-v3.toml.d"),
+            Engine::Crio => ("/etc/crio/crio.conf", "/etc/crio/crio.conf.d"),
+            Engine::Enroot | Engine::Slurm => return Ok(Setup::default()),
+        };
+        let all: BTreeSet<&Path> = self.0.keys().map(PathBuf::as_path).chain([config]).collect();
+        let mut setup = Setup::default();
+        for top in [main, dir] {
+            for path in all.iter().filter(|path| path.starts_with(top)) {
+                let document = Format::of(engine).parse(&self.text(path))?;
+                setup.files.push(ConfigFile { path: path.into(), document });
+            }
+        }
+        Ok(setup)
     }
 }

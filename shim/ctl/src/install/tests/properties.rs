@@ -88,11 +88,9 @@ proptest! {
         host.uninstall(&edits);
         host.install(case.engine, &case.options()).unwrap();
         prop_assert_eq!(&host, &installed);
-        // Except where a block of lines is appended, the same holds if the receipt was lost.
-        if !matches!(case.engine, Engine::K3s | Engine::Slurm) {
-            host.install(case.engine, &case.options()).unwrap();
-            prop_assert_eq!(&host, &installed);
-        }
+        // The same holds if the receipt was lost.
+        host.install(case.engine, &case.options()).unwrap();
+        prop_assert_eq!(&host, &installed);
     }
 
     #[test]

@@ -1,0 +1,9 @@
+//! How an engine's daemon is started. Its flags choose its files, and can conflict with them.
+
+mod env_file;
+mod find;
+mod launch;
+mod unit;
+
+pub use self::find::launch;
+pub use self::launch::{Flag, Launch};

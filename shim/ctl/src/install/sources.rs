@@ -1,0 +1,124 @@
+//! Reading an engine's configuration files in the order in which the engine loads them.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, anyhow};
+use gpushim_host::log::PassOver;
+use gpushim_host::system::subprocess;
+
+use super::engine::Engine;
+use super::format::Format;
+use super::plan::{ConfigFile, Setup, k3s, strings};
+use super::service::{self, Launch};
+use super::staging::Staging;
+use super::{disk, locate};
+use crate::caller::on_path;
+
+const VERSION_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+pub struct Sources {
+    pub setup: Setup,
+    /// Why the engine cannot load the files that `setup` lacks.
+    pub errors: Vec<Error>,
+    /// The files that a flag or an import names, without which the engine does not start.
+    pub required: Vec<PathBuf>,
+    /// The main file of the host's engine, if that does not load the file to install into.
+    pub loaded_instead: Option<PathBuf>,
+}
+
+/// Reads the configuration that `config` is a part of, as it will be once `staging` is written.
+pub fn read(engine: Engine, config: &Path, staging: &Staging) -> Result<Sources> {
+    let engine = engine.owner_of(config);
+    let launch = service::launch(engine);
+    let load = |paths: &[PathBuf]| load(engine, paths, config, staging);
+    let mut paths = match engine {
+        Engine::Docker | Engine::Containerd => vec![locate::default_config(engine, &launch)?],
+        Engine::Podman => locate::podman_files(config)?,
+        Engine::Crio => locate::crio_files(&launch, config),
+        Engine::K3s => return Ok(load(&[config.with_file_name(k3s::GENERATED_FILE)]).0),
+        Engine::Enroot | Engine::Slurm => return Ok(Sources::default()),
+    };
+    let (mut sources, has_config) = load(&paths);
+    if has_config {
+        sources.required.extend(locate::required_file(engine, &launch));
+        sources.setup.is_containerd_2 = engine == Engine::Containerd
+            && sources.setup.files.len() > 1
+            && is_containerd_2(&launch);
+        sources.setup.launch = launch;
+        return Ok(sources);
+    }
+    // `config` is taken to belong to another daemon. CRI-O's files still say where conmon is.
+    let main = locate::required_file(engine, &launch)
+        .or_else(|| paths.iter().find(|path| path.exists()).cloned());
+    if engine != Engine::Crio {
+        paths.clear();
+    }
+    paths.push(config.into());
+    Ok(Sources { loaded_instead: main, ..load(&paths).0 })
+}
+
+/// Loads `paths`, and containerd's imports breadth first. Also says whether `config` is among them.
+fn load(engine: Engine, paths: &[PathBuf], config: &Path, staging: &Staging) -> (Sources, bool) {
+    let mut sources = Sources::default();
+    let (mut pending, mut seen) = (VecDeque::from(paths.to_vec()), Vec::new());
+    let (format, target) = (Format::of(engine), disk::resolve(config));
+    while let Some(path) = pending.pop_front() {
+        let resolved = disk::resolve(&path);
+        if seen.contains(&resolved) || (resolved != target && resolved.is_dir()) {
+            continue;
+        }
+        let is_config = resolved == target;
+        seen.push(resolved);
+        let document = match staging.read_text(&path) {
+            Ok(None) if !is_config => {
+                if sources.required.contains(&path) {
+                    let path = path.display();
+                    let remedy = "create it, or remove it from `imports`";
+                    sources
+                        .errors
+                        .push(anyhow!("containerd imports {path}, which is missing; {remedy}"));
+                }
+                continue;
+            }
+            Ok(text) if is_config => format.parse(&text.unwrap_or_default()),
+            Ok(text) => {
+                format.parse(&text.unwrap_or_default()).with_context(|| path.display().to_string())
+            }
+            Err(error) => Err(error),
+        };
+        let Some(document) = document.map_err(|error| sources.errors.push(error)).ok() else {
+            continue;
+        };
+        if engine.is_containerd() {
+            for import in strings(&document["imports"]) {
+                let import = disk::clean(&path.with_file_name("").join(import));
+                if import.to_string_lossy().contains('*') {
+                    pending.extend(disk::glob_with(&import, config));
+                } else {
+                    sources.required.push(import.clone());
+                    pending.push_back(import);
+                }
+            }
+        }
+        let path = if is_config { config.into() } else { path };
+        sources.setup.files.push(ConfigFile { path, document });
+    }
+    (sources, seen.contains(&target))
+}
+
+fn is_containerd_2(launch: &Launch) -> bool {
+    let program = launch.program("containerd").map(PathBuf::from).or_else(|| on_path("containerd"));
+    let major = || {
+        let output = subprocess::run(Command::new(program?).arg("--version"), &[], VERSION_TIMEOUT);
+        let output = output.pass_over("cannot ask containerd for its version")?;
+        // The line is "containerd PACKAGE VERSION REVISION".
+        let line = String::from_utf8(output.stdout).ok()?;
+        let version = line.split_whitespace().nth(2)?.trim_start_matches('v');
+        version.split('.').next()?.parse::<u32>().ok()
+    };
+    major() >= Some(2)
+}
