@@ -1,6 +1,7 @@
 //! An edit of `config.json` loses nothing, can be repeated and can be undone.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use gpushim_integration::host::network::NEIGHBOUR_ADDRESS;
 
@@ -101,6 +102,66 @@ fn the_same_bundle_runs_under_runc_youki_and_crun() {
             assert_eq!(report.cuda, uuids(Pairs4, &[3]), "{runtime}");
             assert_eq!((leases(), names("/run/gpushim/containers")), (vec![], vec![]), "{runtime}");
             assert!(identity(&bundle)? == edited, "{runtime}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_users_bundle_survives_a_power_cut() {
+    on_host(Pairs4, || {
+        let mut bundle = asking("")?;
+        let root = bundle.root();
+        let original = bundle.edit(|config| config["root"]["path"] = json!(root))?.config()?;
+        // By default ext4 flushes a file that is renamed over another. XFS, for one, does not.
+        run("mkfs.ext4 -q -E lazy_itable_init=0,lazy_journal_init=0 /run/disk 8M")?;
+        bundle.dir = mount_disk("/run/disk", "noauto_da_alloc")?;
+        let (live, shim) = (bundle.dir.clone(), shim_for("true")?);
+        write(bundle.config_path(), original.to_string())?;
+        fs::File::open(bundle.config_path())?.sync_all()?;
+
+        for (cut, gpus) in ["0", "1", "none"].into_iter().enumerate() {
+            bundle.dir.clone_from(&live);
+            bundle.command(&format!("{shim} create")).env("GPUSHIM_GPUS", gpus).succeed()?;
+            // This commits the journal, with every rename so far, but no other file's content.
+            fs::File::create(live.join(format!("commit-{cut}")))?.sync_all()?;
+            let copy = format!("/run/disk-{cut}");
+            fs::copy("/run/disk", &copy)?;
+
+            bundle.dir = mount_disk(&copy, "rw")?;
+            assert_eq!(bundle.probe()?.open, [""; 0]);
+            assert_eq!(bundle.config()?, original);
+        }
+        Ok(())
+    });
+}
+
+/// Mounts the filesystem in `file`. Its loop device is freed when the host ends.
+fn mount_disk(file: &str, options: &str) -> Result<PathBuf> {
+    let dir = scratch_dir("disk")?;
+    let script = "mount -t devtmpfs dev /dev && mount --no-mtab -o \"loop,$0\" \"$1\" \"$2\"; \
+                  status=$?; umount -l /dev; exit $status";
+    command("sh -c").args([script, options, file]).arg(&dir).succeed().map(|_| dir)
+}
+
+#[test]
+fn only_a_users_bundle_on_a_disk_is_flushed_or_locked() {
+    on_host(Pairs4, || {
+        let (image, shim) = (image::small()?, shim_for("true")?);
+        run("gpushimctl discover")?;
+        for (dir, is_flushed, is_locked) in [
+            ("/var/bundles/a", true, true),
+            ("/run/bundles/b", false, true),
+            ("/var/lib/containerd/io.containerd.runtime.v2.task/moby/c", false, false),
+            ("/var/lib/containers/storage/overlay-containers/d/userdata", false, false),
+            ("/var/spool/slurmd/oci-job1-0/task-0", false, false),
+        ] {
+            let bundle = Bundle::at(dir.into(), &image)?;
+            let traced = format!("strace -f -o /run/trace -e fsync,fdatasync,fcntl {shim} create");
+            bundle.ask("gpus=0")?.command(&traced).succeed()?;
+            let trace = fs::read_to_string("/run/trace")?;
+            let seen = (trace.contains("sync("), trace.contains("F_OFD_SETLK"));
+            assert_eq!(seen, (is_flushed, is_locked), "{dir}");
         }
         Ok(())
     });

@@ -13,6 +13,7 @@ use serde::Serialize;
 use crate::container::{Container, kubernetes};
 use crate::plan::{Plan, toolkit_hooks};
 use crate::wire::driver::{DriverMount, RootWrites, SOCKETS};
+use crate::wire::hash::stable_hash;
 use crate::wire::hook::{Hook, Layer};
 use crate::wire::state::{StateLocation, Visibility};
 use crate::wire::toolkit_hook::{self, Task};
@@ -98,11 +99,21 @@ pub fn lower(plan: &Plan, target: Target) -> Result<Adjustments> {
     }
     if !plan.changes_nothing() {
         let layer = driver.as_ref().and_then(|driver| layer_to_clean(driver, edits, container));
-        let release =
-            Hook::Release { state: state.clone(), interfaces: !interfaces.is_empty(), layer };
+        let release = Hook::Release {
+            state: state.clone(),
+            interfaces: !interfaces.is_empty(),
+            layer,
+            fingerprint: Some(fingerprint(plan)?),
+        };
         hooks.push(release.to_cdi(program)?);
     }
     Ok(adjustments)
+}
+
+/// Tells apart two plans that would give the process of an `exec` different settings.
+pub fn fingerprint(plan: &Plan) -> Result<String> {
+    let settings = (&plan.edits.env, &plan.edits.additional_gids, plan.memlock, &plan.visibility);
+    Ok(stable_hash(&serde_json::to_vec(&settings)?))
 }
 
 /// Under a runtime, the driver's directory is one mount, which a hook completes.

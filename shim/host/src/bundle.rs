@@ -4,12 +4,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use gpushim_cdi::bundle::{Document, View};
-use gpushim_core::container::Container;
+use gpushim_core::container::{Container, engine};
 use gpushim_core::wire::backup::{self, Backup};
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use serde_json::value::{RawValue, to_raw_value};
 
+use crate::bundle_lock::BundleLock;
 use crate::system::files;
-use crate::system::replace::{Access, replace, sweep};
+use crate::system::replace::{Access, replace, replace_after, sweep};
 
 pub const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
@@ -52,13 +54,18 @@ impl Bundle {
         Ok(Self { container, config: std::path::absolute(config)?, original, earlier_edit })
     }
 
+    /// Whether the file on disk has an edit by gpushim.
+    pub fn was_edited(&self) -> bool {
+        self.earlier_edit.is_some()
+    }
+
     /// The original configuration, to be edited and passed to `save`.
     pub fn document(&self) -> Result<Document> {
         Document::parse(str::from_utf8(&self.original)?)
     }
 
     /// Replaces `config.json` with `edited`, unless it already has exactly that content.
-    pub fn save(&self, mut edited: Document) -> Result<()> {
+    pub fn save(&self, mut edited: Document, lock: &mut BundleLock) -> Result<()> {
         let mut naming_backup = |name: &str| {
             edited.set(&["annotations", backup::ANNOTATION], &name)?;
             anyhow::Ok(to_raw_value(&edited)?)
@@ -73,33 +80,50 @@ impl Bundle {
                 backup_name = second;
             }
         }
-        self.write_with_backup(&naming_backup(backup_name)?, backup_name)
+        lock.wait_for_claims()?;
+        self.write_with_backup(&naming_backup(backup_name)?, backup_name, lock)
             .with_context(|| self.cannot_write())
     }
 
     /// Takes an earlier edit back out, if there is one.
-    pub fn restore(&self) -> Result<()> {
+    pub fn restore(&self, lock: &mut BundleLock) -> Result<()> {
         if self.earlier_edit.is_none() {
             return Ok(());
         }
-        self.write(&self.original).with_context(|| self.cannot_write())
+        lock.wait_for_claims()?;
+        self.write(&self.original, lock).with_context(|| self.cannot_write())
     }
 
-    fn write_with_backup(&self, edited: &RawValue, backup_name: &str) -> Result<()> {
+    fn write_with_backup(
+        &self,
+        edited: &RawValue,
+        backup_name: &str,
+        lock: &mut BundleLock,
+    ) -> Result<()> {
         let backup =
             serde_json::to_vec(&Backup::new(serde_json::from_slice(&self.original)?, edited))?;
         let backup_path = self.config.with_file_name(backup_name);
         sweep(&self.config.with_file_name(""));
-        replace(&backup_path, &backup, Access::same_as(&self.config)?)?;
-        self.write(edited.get().as_bytes()).inspect_err(|_| files::discard(&backup_path))
+        replace(&backup_path, &backup, self.access()?)?;
+        self.write(edited.get().as_bytes(), lock).inspect_err(|_| files::discard(&backup_path))
     }
 
-    fn write(&self, bytes: &[u8]) -> Result<()> {
-        replace(&self.config, bytes, Access::same_as(&self.config)?)?;
+    fn write(&self, bytes: &[u8], lock: &mut BundleLock) -> Result<()> {
+        *lock = replace_after(&self.config, bytes, self.access()?, |new| lock.successor(new))?;
         if let Some(earlier) = &self.earlier_edit {
             files::discard(&self.config.with_file_name(earlier.backup_name));
         }
         Ok(())
+    }
+
+    /// A user's bundle may be the only copy. Each write to it is on disk before the next begins, so that
+    /// after a power cut `config.json` is whole and has the backup that it names.
+    fn access(&self) -> Result<Access> {
+        let access = Access::same_as(&self.config)?;
+        let is_in_memory =
+            || statfs(&self.config).is_ok_and(|on| on.filesystem_type() == TMPFS_MAGIC);
+        let is_temporary = engine::made_bundle(&self.container.dir) || is_in_memory();
+        Ok(if is_temporary { access } else { access.flushed() })
     }
 
     fn cannot_write(&self) -> String {

@@ -5,6 +5,7 @@
 //! into a container, and [`net`] attaches interfaces. [`resolve`] joins the probes to the planner.
 
 pub mod bundle;
+pub mod bundle_lock;
 pub mod caller;
 pub mod checkpoint;
 pub mod config;
@@ -16,5 +17,6 @@ pub mod prepare;
 pub mod probe;
 pub mod resolve;
 pub mod runtime;
+pub mod runtime_state;
 pub mod state;
 pub mod system;

@@ -14,6 +14,7 @@ use gpushim_config::{Config, words};
 use serde_json::Value;
 
 use crate::log::PassOver;
+use crate::runtime_state::Kind;
 use crate::system::files::is_same_file;
 use crate::system::programs::programs_in;
 use crate::system::subprocess;
@@ -66,11 +67,9 @@ impl Runtime {
         serde_json::from_str(&output).pass_over("the runtime's state")
     }
 
-    /// A quick check that saves running `state` for a new ID: runc, crun and youki each keep a
-    /// directory for every container.
-    pub fn has_directory_for(&self, id: &str, root: Option<&Path>) -> bool {
-        let default_root = || Path::new("/run").join(self.0.file_name().unwrap_or_default());
-        root.map_or_else(default_root, PathBuf::from).join(id).exists()
+    /// Returns `None` for a runtime of an unknown name.
+    pub fn kind(&self) -> Option<Kind> {
+        Kind::of_program(&self.0)
     }
 
     /// Fails for edits that this runtime would silently ignore.

@@ -8,6 +8,7 @@ use anyhow::Result;
 use gpushim_cdi::ContainerEdits;
 use gpushim_cdi::bundle::Document;
 use gpushim_host::bundle::Bundle;
+use gpushim_host::bundle_lock::BundleLock;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -28,7 +29,7 @@ fn edit(path: &Path, edits: &Value) -> Result<String> {
     let bundle = open(path)?;
     let mut document = bundle.document()?;
     serde_json::from_value::<ContainerEdits>(edits.clone())?.apply(&mut document)?;
-    bundle.save(document)?;
+    bundle.save(document, &mut BundleLock::default())?;
     Ok(fs::read_to_string(path)?)
 }
 
@@ -126,7 +127,7 @@ proptest! {
         let twice = edit(&path, &second).unwrap().replace("history-2", "history-1");
         prop_assert_eq!(twice, edit(&fresh, &second).unwrap());
 
-        open(&path).unwrap().restore().unwrap();
+        open(&path).unwrap().restore(&mut BundleLock::default()).unwrap();
         prop_assert_eq!(fs::read_to_string(&path).unwrap(), bundle.to_string());
         prop_assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
     }

@@ -2,27 +2,31 @@
 
 use std::path::{Path, absolute};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use gpushim_cdi::bundle::{View, salvage};
 use gpushim_config::Config;
 use gpushim_core::apply;
 use gpushim_core::caller::Caller;
 use gpushim_core::container::Container;
-use gpushim_core::lower::{Target, lower};
+use gpushim_core::lower::{Target, fingerprint, lower};
 use gpushim_core::plan::Plan;
 use gpushim_core::request::Request;
 use gpushim_core::restore::resources_of;
 use gpushim_core::wire::backup;
 use gpushim_core::wire::state::{self, ContainerState};
 use gpushim_host::bundle::{Bundle, read_config};
+use gpushim_host::bundle_lock::BundleLock;
+use gpushim_host::inject::shared_root;
 use gpushim_host::log::{self, PassOver};
 use gpushim_host::runtime::Runtime;
+use gpushim_host::runtime_state::RuntimeState;
 use gpushim_host::state::ContainerStore;
 use gpushim_host::system::programs::current_program;
 use gpushim_host::{caller, prepare, probe, resolve};
 
 use crate::command_line::{BundleArgs, CommandLine};
 use crate::restore;
+use crate::sharing::lock_bundle;
 
 /// `image_dir` is the checkpoint that the container is restored from, if any.
 pub fn edit_bundle(
@@ -30,12 +34,16 @@ pub fn edit_bundle(
     image_dir: Option<&Path>,
     line: &CommandLine,
     runtime: &Runtime,
+    existing: Option<&RuntimeState>,
     config: &Config,
     config_error: Option<Error>,
 ) -> Result<()> {
-    remove_stale_state(args.id, line, runtime);
+    if existing.is_none() {
+        remove_stale_state(args.id, line, runtime);
+    }
     let caller = caller::current();
-    let Some(bundle) = open(args, &caller, config)? else { return Ok(()) };
+    let mut lock = lock_bundle(args.dir, &args.config, config)?;
+    let Some(bundle) = open(args, &caller, config)? else { return Ok(lock.leave_claim()?) };
     let start = probe::start::read(&bundle.container, &caller, config)?;
     if let Some(error) = config_error {
         if Request::parse(&start)?.is_some() {
@@ -51,10 +59,11 @@ pub fn edit_bundle(
         restore::prepare(image_dir, &plan, &bundle.container)?;
     }
     if plan.changes_nothing() {
-        bundle.restore()?;
+        bundle.restore(&mut lock)?;
     } else {
-        write_plan(&plan, &bundle, args.id, line, runtime)?;
+        write_plan(&plan, &bundle, &mut lock, args.id, line, runtime, existing)?;
     }
+    lock.leave_claim()?;
     log::decisions(&plan.decisions);
     Ok(())
 }
@@ -90,9 +99,11 @@ fn remove_stale_state(id: &str, line: &CommandLine, runtime: &Runtime) {
 fn write_plan(
     plan: &Plan,
     bundle: &Bundle,
+    lock: &mut BundleLock,
     id: &str,
     line: &CommandLine,
     runtime: &Runtime,
+    existing: Option<&RuntimeState>,
 ) -> Result<()> {
     let Bundle { container, config, .. } = bundle;
     let store = ContainerStore::under(line.root)?;
@@ -104,12 +115,20 @@ fn write_plan(
     let mut document = bundle.document().with_context(cannot_edit)?;
     apply::bundle::apply(&adjustments, container, &mut document).with_context(cannot_edit)?;
 
+    // Runtimes have separate default roots, but their containers' state is in one place.
+    let other_runtime =
+        existing.filter(|other| runtime.kind().is_some_and(|own| own != other.kind));
+    if let Some(other) = other_runtime {
+        let name = other.kind.name();
+        ensure!(
+            !store.has(id),
+            "a container with the ID {id} exists under {name}; choose another ID"
+        );
+    }
     // The runtime will refuse an ID that is in use, and the state of the container that has it must stay
     // as it is. The bundle is still edited, in case that container is deleted in the meantime.
-    let id_is_in_use = store.has(id)
-        || (runtime.has_directory_for(id, line.root) && runtime.state(id, line.root).is_some());
-    if id_is_in_use {
-        bundle.save(document)?;
+    if store.has(id) || (existing.is_some() && other_runtime.is_none()) {
+        bundle.save(document, lock)?;
     } else {
         store.write(&ContainerState {
             format: state::FORMAT,
@@ -118,11 +137,15 @@ fn write_plan(
             runtime_root: line.root.map(absolute).transpose()?,
             decisions: plan.decisions.clone(),
             config: config.clone(),
-            root: Some(container.root.clone()),
+            fingerprint: Some(fingerprint(plan)?),
             resources: Some(resources_of(plan)),
             process: apply::process::settings(&adjustments, container)?,
         })?;
-        bundle.save(document).inspect_err(|_| store.remove(id))?;
+        bundle.save(document, lock).inspect_err(|_| store.remove(id))?;
+        if let Some(driver) = &plan.driver {
+            shared_root::announce_start(&container.root, driver, &store.location, id)
+                .pass_over("cannot mark the root as in use");
+        }
     }
     if line.systemd_cgroup {
         prepare::link_for_systemd(&adjustments.edits.device_nodes);

@@ -10,7 +10,7 @@ use gpushim_core::wire::driver::DriverMount;
 use gpushim_core::wire::hook::{DRIVER_FIELD, Hook};
 use gpushim_host::bundle::read_config;
 use gpushim_host::inject::runtime::install;
-use gpushim_host::inject::{spec, undo};
+use gpushim_host::inject::{shared_root, spec};
 use gpushim_host::log::PassOver;
 use gpushim_host::net::Ledger;
 use gpushim_host::state::{self, ContainerStore};
@@ -39,10 +39,10 @@ fn is_called_by_runc() -> bool {
 
 fn carry_out(hook: Hook) -> Result<()> {
     match hook {
-        Hook::Driver { root: Some(root), mount } => install(&root, &mount),
+        Hook::Driver { root: Some(root), mount } => install_in_turn(&root, &mount),
         // Only the hook in a generated CDI spec has no root.
         Hook::Driver { root: None, mount } => spec::install(&OciState::read()?.container()?, mount),
-        Hook::DriverInBundle { root, config } => install(&root, &driver_in(&config)?),
+        Hook::DriverInBundle { root, config } => install_in_turn(&root, &driver_in(&config)?),
         Hook::Attach { state, interfaces, owner } => {
             let OciState { id, pid, .. } = OciState::read()?;
             let namespace = format!("/proc/{}/ns/net", pid.context("the state has no pid")?);
@@ -53,14 +53,14 @@ fn carry_out(hook: Hook) -> Result<()> {
                 owner.as_deref(),
             )
         }
-        Hook::Release { state, interfaces, layer } => {
+        Hook::Release { state, interfaces, layer, fingerprint: _ } => {
             let id = OciState::read()?.id;
             let store = ContainerStore { location: state };
             store.remove(&id);
             store.remove_abandoned(&id);
-            // An overlay that a user has mounted can be the root of several containers.
-            if let Some(layer) = layer.filter(|layer| !store.any_runs_on(&layer.root)) {
-                undo::remove_additions(&layer).pass_over("cannot clean the container's layer");
+            if let Some(layer) = layer {
+                shared_root::clean_if_last(&layer, &store.location, &id)
+                    .pass_over("cannot clean the container's layer");
             }
             if store.location.state_dir == Path::new(state::HOST_DIR)
                 && let Some(loaded) = probe::nvidia::procfs::version()
@@ -74,6 +74,11 @@ fn carry_out(hook: Hook) -> Result<()> {
             Ok(())
         }
     }
+}
+
+fn install_in_turn(root: &Path, driver: &DriverMount) -> Result<()> {
+    let _lock = shared_root::lock_for_start(root, driver);
+    install(root, driver)
 }
 
 fn driver_in(config: &Path) -> Result<DriverMount> {

@@ -2,14 +2,17 @@
 //! OCI hook of a container that it has edited, as enroot's hook, and as a hook of NVIDIA's toolkit.
 
 pub mod command_line;
+mod container_state;
 mod create;
 mod delete;
 mod enroot;
 mod exec;
 mod hook;
 mod hook_error;
+mod low_level;
 mod oci_state;
 mod restore;
+mod sharing;
 mod toolkit_cdi_hook;
 mod toolkit_hook;
 
@@ -21,7 +24,6 @@ use gpushim_core::container::toolkit;
 use gpushim_core::wire;
 use gpushim_host::config;
 use gpushim_host::log::{self, LogFile, PassOver};
-use gpushim_host::runtime::Runtime;
 
 use self::command_line::{CommandLine, Verb};
 
@@ -60,24 +62,33 @@ fn as_runtime(line: &CommandLine) -> Result<Infallible> {
             (config::salvage(), Some(error))
         }
     };
-    let runtime = Runtime::find(line.wanted_runtime(), &config)?;
+    let (runtime, existing) = low_level::choose(line, &config)?;
+    let (existing, mut new_args) = (existing.as_ref(), None);
     match &line.verb {
         Verb::Create(target) => {
             log::show_warnings_to_container();
-            create::edit_bundle(target, None, line, &runtime, &config, config_error)?;
+            create::edit_bundle(target, None, line, &runtime, existing, &config, config_error)?;
         }
         Verb::Restore { target, image_dir } => {
             log::show_warnings_to_container();
             let dir = restore::image_dir(*image_dir, target.dir, &runtime);
-            create::edit_bundle(target, Some(&dir), line, &runtime, &config, config_error)?;
+            create::edit_bundle(
+                target,
+                Some(&dir),
+                line,
+                &runtime,
+                existing,
+                &config,
+                config_error,
+            )?;
         }
-        Verb::Checkpoint(args) => restore::note_resources(args, line)?,
-        Verb::Exec { id, process } => exec::edit_process(id, process, line)?,
+        Verb::Checkpoint(args) => restore::note_resources(args, line, existing)?,
+        Verb::Exec(args) => new_args = exec::adjust(args, line, &runtime, existing, &config)?,
         Verb::Delete { id } => {
             delete::release_pod_links(id, line, &runtime)
                 .pass_over("cannot release the pod's links");
         }
         Verb::Other => {}
     }
-    runtime.exec(line.args.get(1..).unwrap_or_default())
+    runtime.exec(new_args.as_deref().unwrap_or(line.args).get(1..).unwrap_or_default())
 }

@@ -8,19 +8,24 @@ use gpushim_core::plan::Plan;
 use gpushim_core::restore::{check_restorable, check_unchanged, resources_of};
 use gpushim_core::wire::checkpoint::{FILE_NAME, Resources};
 use gpushim_host::runtime::Runtime;
-use gpushim_host::state::ContainerStore;
+use gpushim_host::runtime_state::RuntimeState;
 use gpushim_host::{checkpoint, inject};
 
 use crate::command_line::{CheckpointArgs, CommandLine};
+use crate::container_state;
 
 /// The runtimes' default for `--image-path`.
 const DEFAULT_IMAGE_DIR: &str = "checkpoint";
 
 /// A checkpoint that stops the container is refused if it could not be restored, because the
 /// container's work would be lost.
-pub fn note_resources(args: &CheckpointArgs, line: &CommandLine) -> Result<()> {
+pub fn note_resources(
+    args: &CheckpointArgs,
+    line: &CommandLine,
+    existing: Option<&RuntimeState>,
+) -> Result<()> {
     let image_dir = args.image_dir.unwrap_or(DEFAULT_IMAGE_DIR.as_ref());
-    let state = ContainerStore::under(line.root)?.read(args.id)?;
+    let state = container_state::read(args.id, line, existing)?;
     if let Some(state) = &state
         && args.stops
     {

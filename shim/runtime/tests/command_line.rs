@@ -21,7 +21,6 @@ fn create<'a>(id: &'a str, bundle: &'a str) -> Verb<'a> {
 
 #[test]
 fn the_verb_the_bundle_and_the_id_are_found() {
-    let exec = |id| Verb::Exec { id, process: Path::new("P") };
     for (line, expected) in [
         ("create ID", create("ID", ".")),
         ("run ID -b B", create("ID", "B")),
@@ -36,9 +35,6 @@ fn the_verb_the_bundle_and_the_id_are_found() {
             "run -f other.json ID",
             Verb::Create(BundleArgs { id: "ID", dir: Path::new("."), config: "other.json".into() }),
         ),
-        ("exec --process P --detach ID", exec("ID")),
-        ("exec -t -p=P ID", exec("ID")),
-        ("exec ID ls --process P", Verb::Other),
         ("--root create state ID", Verb::Other),
         ("--log create delete -f create", Verb::Delete { id: "create" }),
         ("kill create KILL", Verb::Other),
@@ -72,6 +68,47 @@ fn a_checkpoints_directory_is_found_among_crius_flags() {
     }
 }
 
+#[test]
+fn the_container_of_any_verb_is_found() {
+    for line in [
+        "state ID",
+        "--root R start ID",
+        "kill ID KILL",
+        "kill -a ID 9",
+        "kill --all ID",
+        "delete -f ID",
+        "ps -f json ID",
+        "ps --format json ID -o pid",
+        "events --stats ID",
+        "events --interval 5s ID",
+        "update -r - ID",
+        "update --memory 1G --pids-limit=4 ID",
+        "checkpoint --image-path P --leave-running ID",
+        "exec -e A=1 ID ls",
+    ] {
+        assert_eq!(CommandLine::parse(&args(line)).id, Some("ID"), "{line}");
+    }
+    for line in ["list", "features", "help state", "state --help ID", "--version state ID"] {
+        assert_eq!(CommandLine::parse(&args(line)).id, None, "{line}");
+    }
+}
+
+#[test]
+fn an_exec_gets_exactly_one_process_file_before_its_id() {
+    for (line, process, expected) in [
+        ("exec --process P --detach ID", Some("P"), "exec --process NEW --detach ID"),
+        ("--root P exec -t -p=P ID", Some("P"), "--root P exec -t -p=NEW ID"),
+        ("exec -dpP ID", Some("P"), "exec -dpNEW ID"),
+        ("exec ID ls --process P", None, "exec --process NEW ID ls --process P"),
+        ("exec -e A=1 -- ID ls", None, "exec -e A=1 --process NEW -- ID ls"),
+    ] {
+        let given = args(line);
+        let Verb::Exec(exec) = CommandLine::parse(&given).verb else { panic!("{line}") };
+        assert_eq!((exec.id, exec.process), ("ID", process.map(Path::new)), "{line}");
+        assert_eq!(exec.with_process(&given, Path::new("NEW")), args(expected));
+    }
+}
+
 fn flag(name: &'static str, value: &'static str) -> impl Strategy<Value = String> {
     (select(vec!["-", "--"]), select(vec![" ", "="]))
         .prop_map(move |(dashes, gap)| format!("{dashes}{name}{gap}{value}"))
@@ -94,8 +131,18 @@ proptest! {
     #[test]
     fn an_id_is_always_one_of_the_arguments(line in "((-{0,2}[bdp=é]{0,3}|create|exec|--process) ){0,7}") {
         let args = args(&line);
-        if let Verb::Create(BundleArgs { id, .. }) | Verb::Exec { id, .. } = CommandLine::parse(&args).verb {
+        if let Some(id) = CommandLine::parse(&args).id {
             prop_assert!(args[2..].iter().any(|arg| arg == id));
+        }
+    }
+
+    #[test]
+    fn a_new_process_file_is_the_one_that_is_read(line in "((-{0,2}[dtpe=P]{1,3}|--process|--) ){0,5}") {
+        let given = args(&format!("exec {line} ID"));
+        if let Verb::Exec(before) = CommandLine::parse(&given).verb && !before.has_unknown_flag {
+            let changed = before.with_process(&given, Path::new("/new"));
+            let Verb::Exec(after) = CommandLine::parse(&changed).verb else { panic!("{changed:?}") };
+            prop_assert_eq!((after.id, after.process), (before.id, Some(Path::new("/new"))));
         }
     }
 }

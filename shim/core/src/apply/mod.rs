@@ -2,5 +2,6 @@
 
 pub mod bundle;
 pub mod enroot;
+pub mod exec_flags;
 pub mod process;
 pub mod spec;

@@ -41,15 +41,11 @@ pub fn settings(adjustments: &Adjustments, container: &Container) -> Result<Proc
     })
 }
 
-/// `process` is the content of the file that `exec --process` names.
+/// `process` is the OCI description of the exec's process.
 pub fn apply(settings: &ProcessSettings, process: &mut Document) -> Result<()> {
-    let ProcessSettings { env: variables, visibility, memlock, groups } = settings;
+    let ProcessSettings { env: _, visibility: _, memlock, groups } = settings;
     let mut env: Env = process.get(&["env"])?;
-    let mut entries = Vec::new();
-    for variable in variables {
-        let value = value_for_exec(variable, env.get(&variable.name), visibility.as_ref())?;
-        entries.push(format!("{}={value}", variable.name));
-    }
+    let entries = variables(settings, &env)?;
     if !entries.is_empty() {
         env.set_all(&entries);
         process.set(&["env"], &env)?;
@@ -58,6 +54,16 @@ pub fn apply(settings: &ProcessSettings, process: &mut Document) -> Result<()> {
         limit_memlock(process, &["rlimits"], *bytes)?;
     }
     process.add_groups(&["user", "additionalGids"], groups)
+}
+
+/// The `NAME=VALUE` entries to set for an exec whose environment is `env`.
+pub fn variables(settings: &ProcessSettings, env: &Env) -> Result<Vec<String>> {
+    let entry = |variable: &Variable| {
+        let value =
+            value_for_exec(variable, env.get(&variable.name), settings.visibility.as_ref())?;
+        Ok(format!("{}={value}", variable.name))
+    };
+    settings.env.iter().map(entry).collect()
 }
 
 /// `current` is the variable's value in the exec's process.

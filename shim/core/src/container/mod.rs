@@ -1,6 +1,7 @@
 //! The container that is being started, as its engine describes it.
 
 mod devices;
+pub mod engine;
 pub mod enroot;
 pub mod kubernetes;
 mod model;

@@ -6,8 +6,8 @@ use crate::container::Container;
 use crate::facts::root::RootFacts;
 use crate::wire::driver::{DIR_IN_DEV, DIR_IN_LIB, DIR_IN_ROOT, RootWrites};
 
-/// The directories in which Docker and Podman keep one root for each container, if they use no overlay.
-const ENGINE_STORAGE: [&str; 3] = ["vfs/dir", "btrfs/subvolumes", "zfs/graph"];
+/// The directories in which Docker and Podman keep one root for each container.
+const ENGINE_STORAGE: [&str; 4] = ["vfs/dir", "btrfs/subvolumes", "zfs/graph", "rootfs/overlayfs"];
 /// Other places for the driver, by the tmpfs that they need. They serve only a root that is never
 /// written to, because a link that stayed in an image must not lead to where any user can write.
 const IN_OTHER_TMPFS: [(&str, &str); 3] =
@@ -47,11 +47,12 @@ pub(super) fn driver_dir(
     }
 }
 
-fn is_in_engine_storage(root: &Path) -> bool {
+/// Such a root belongs to one container.
+pub fn is_in_engine_storage(root: &Path) -> bool {
     // A rootless engine's overlay can be a FUSE mount, which only its path tells from a user's.
-    let is_fuse_overlay = root.ends_with("merged")
-        && root.iter().any(|dir| dir == "overlay" || dir == "fuse-overlayfs");
-    is_fuse_overlay
+    let is_engines_overlay = root.ends_with("merged")
+        && root.iter().any(|dir| dir == "overlay" || dir == "overlay2" || dir == "fuse-overlayfs");
+    is_engines_overlay
         || root.iter().any(|dir| dir == "io.containerd.runtime.v2.task")
         || root
             .parent()

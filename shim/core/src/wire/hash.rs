@@ -6,7 +6,11 @@ use fnv::FnvHasher;
 
 /// A short file name for `key`, which is the same in every release.
 pub fn stable_hash(key: &[u8]) -> String {
+    format!("{:016x}", stable_number(key))
+}
+
+pub fn stable_number(key: &[u8]) -> u64 {
     let mut hasher = FnvHasher::default();
     hasher.write(key);
-    format!("{:016x}", hasher.finish())
+    hasher.finish()
 }

@@ -46,6 +46,9 @@ pub enum Hook {
         interfaces: bool,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         layer: Option<Layer>,
+        /// `exec` finds this in the runtime's copy of the hook, and compares it with the state's.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        fingerprint: Option<String>,
     },
 }
 
@@ -59,6 +62,12 @@ pub struct Layer {
 }
 
 impl Hook {
+    /// Reads the arguments of an OCI hook. Returns `None` for another program's hook.
+    pub fn in_arguments(args: &[String]) -> Option<Self> {
+        let argument = args.iter().skip_while(|arg| *arg != FLAG).nth(1)?;
+        serde_json::from_str(argument).ok()
+    }
+
     /// `program` is the path of the `gpushim` binary.
     pub fn to_cdi(&self, program: &Path) -> Result<gpushim_cdi::Hook> {
         let hook_name = match self {

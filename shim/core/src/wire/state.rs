@@ -25,9 +25,10 @@ pub struct ContainerState {
     pub decisions: Vec<Decision>,
     /// The path of the container's `config.json`.
     pub config: PathBuf,
-    /// The root filesystem. Earlier releases did not store it.
+    /// Equals the one in the container's poststop hook, unless the state is from another start with the
+    /// same ID. Earlier releases did not store it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub root: Option<PathBuf>,
+    pub fingerprint: Option<String>,
     /// What a restore must give the container again. Earlier releases did not store it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resources: Option<Resources>,

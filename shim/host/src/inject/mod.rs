@@ -16,6 +16,7 @@ mod overmount;
 mod parallel;
 pub mod restore;
 pub mod runtime;
+pub mod shared_root;
 pub mod spec;
 pub mod toolkit;
 pub mod undo;

@@ -21,7 +21,7 @@ use crate::log::PassOver;
 use crate::system::replace::{Access, replace};
 use crate::system::rootfs::{Root, path_of};
 
-const MAX_JOURNAL_BYTES: u64 = 1 << 20;
+pub(super) const MAX_JOURNAL_BYTES: u64 = 1 << 20;
 
 pub fn remove_additions(layer: &Layer) -> Result<()> {
     let image =

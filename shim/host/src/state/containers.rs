@@ -1,15 +1,19 @@
 //! The state files of the containers that gpushim has edited.
 
-use std::fs;
-use std::io::ErrorKind;
+use std::fs::OpenOptions;
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gpushim_core::wire::state::{ContainerState, StateLocation};
+use nix::libc::O_NONBLOCK;
+use nix::unistd::geteuid;
 
 use super::dir::dir;
 use crate::log::PassOver;
-use crate::system::files::{create_dir, discard, is_same_file, names_in};
+use crate::runtime_state::RuntimeState;
+use crate::system::files::{create_dir, discard, names_in};
 use crate::system::replace::{Access, replace, sweep};
 
 /// The state of the containers under one runtime `--root`.
@@ -27,13 +31,6 @@ impl ContainerStore {
     pub fn all(&self) -> Vec<ContainerState> {
         let paths = names_in(self.dir()).into_iter().map(|name| self.dir().join(name));
         paths.filter_map(|path| read(&path).pass_over(path.display())?).collect()
-    }
-
-    /// Whether any of the caller's containers has this root filesystem.
-    pub fn any_runs_on(&self, root: &Path) -> bool {
-        self.all()
-            .iter()
-            .any(|state| state.root.as_ref().is_some_and(|other| is_same_file(other, root)))
     }
 
     pub fn has(&self, id: &str) -> bool {
@@ -57,7 +54,7 @@ impl ContainerStore {
         discard(&self.path(id));
     }
 
-    /// Removes the state of containers whose bundle is gone. A `create` that fails early never runs its
+    /// Removes the state of containers that are gone with their bundle. A `create` that fails early never runs its
     /// poststop hook, and so leaves its state behind.
     ///
     /// Only the few files that sort after `stopped_id`'s are checked. Otherwise, stopping all of a
@@ -73,6 +70,7 @@ impl ContainerStore {
             let path = self.dir().join(name);
             if let Some(Some(state)) = read(&path).pass_over(path.display())
                 && state.config.try_exists().is_ok_and(|exists| !exists)
+                && RuntimeState::find(&state.id, state.runtime_root.as_deref(), None).is_none()
             {
                 discard(&path);
             }
@@ -89,8 +87,13 @@ impl ContainerStore {
 }
 
 fn read(path: &Path) -> Result<Option<ContainerState>> {
-    match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        bytes => ContainerState::parse(&bytes?).map(Some),
-    }
+    let mut file = match OpenOptions::new().read(true).custom_flags(O_NONBLOCK).open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        file => file?,
+    };
+    // The directory that a hook names may have been removed since, and made again by another user.
+    ensure!(file.metadata()?.uid() == geteuid().as_raw(), "it belongs to another user");
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes)?;
+    ContainerState::parse(&bytes).map(Some)
 }

@@ -6,6 +6,7 @@ pub mod files;
 pub mod lock;
 pub mod netns;
 pub mod privileges;
+pub mod process;
 pub mod programs;
 pub mod replace;
 pub mod root_only;

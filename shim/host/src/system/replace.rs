@@ -1,6 +1,6 @@
 //! Replacing a file atomically, and removing the temporary files of writers that were killed.
 
-use std::fs::{self, OpenOptions, Permissions};
+use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
@@ -32,9 +32,14 @@ impl Access {
         Ok(Self { mode: metadata.mode() & 0o777, owner, durable: false })
     }
 
-    /// Sets the mode, and has the content flushed to disk before the rename, so that it survives a crash.
+    /// Has the content and the rename flushed to disk, so that they survive a power cut.
+    pub fn flushed(self) -> Self {
+        Self { durable: true, ..self }
+    }
+
+    /// Like `flushed`, and sets the mode.
     pub fn durable(self, mode: u32) -> Self {
-        Self { mode, durable: true, ..self }
+        Self { mode, ..self.flushed() }
     }
 }
 
@@ -48,17 +53,32 @@ pub fn temporary_files() -> Builder<'static, 'static> {
 /// Writes `path` by renaming a temporary file, so that a reader sees either the old content or the
 /// new. A symbolic link at `path` is replaced, and never followed.
 pub fn replace(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
+    replace_after(path, bytes, access, |_| Ok(()))
+}
+
+/// Like `replace`, and calls `prepare` with the finished temporary file just before the rename.
+pub fn replace_after<T>(
+    path: &Path,
+    bytes: &[u8],
+    access: Access,
+    prepare: impl Fn(&Path) -> io::Result<T>,
+) -> io::Result<T> {
     // Another process's `sweep` can remove the temporary file in the instant before it is locked.
     for _ in 0..3 {
-        match write_and_rename(path, bytes, access) {
+        match write_and_rename(path, bytes, access, &prepare) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             outcome => return outcome,
         }
     }
-    write_and_rename(path, bytes, access)
+    write_and_rename(path, bytes, access, &prepare)
 }
 
-fn write_and_rename(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
+fn write_and_rename<T>(
+    path: &Path,
+    bytes: &[u8],
+    access: Access,
+    prepare: impl Fn(&Path) -> io::Result<T>,
+) -> io::Result<T> {
     // Unlike `tempfile_in`, this keeps the temporary file's random name out of error messages.
     let create =
         |path: &Path| OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
@@ -75,8 +95,14 @@ fn write_and_rename(path: &Path, bytes: &[u8], access: Access) -> io::Result<()>
     if access.durable {
         file.sync_all()?;
     }
+    let prepared = prepare(temporary.path())?;
     temporary.persist(path)?;
-    Ok(())
+    if access.durable {
+        // The file is in place, so this is no failure. Some filesystems cannot flush a directory.
+        let dir = File::open(path.with_file_name("."));
+        dir.and_then(|dir| dir.sync_all()).pass_over("cannot flush a directory");
+    }
+    Ok(prepared)
 }
 
 /// Removes the temporary files in `dir` whose writers were killed.
