@@ -11,6 +11,7 @@ need_cni_plugins
 need_docker
 need_containerd_2
 need_nvidia_userland
+need_compat_libraries
 need_youki
 need_vm
 need_kubernetes
@@ -18,6 +19,7 @@ need_conda apptainer apptainer=1.4
 unpack criu trixie install criu
 unpack slurm trixie install slurm-client slurmctld slurmd
 unpack podman bookworm install podman slirp4netns uidmap
+unpack bubblewrap bookworm download bubblewrap
 unpack rootless bookworm download rootlesskit
 unpack loaders bookworm download libegl1 libglvnd0 libvulkan1 ocl-icd-libopencl1
 

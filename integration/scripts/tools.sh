@@ -109,6 +109,12 @@ need_nvidia_userland() {
     nvidia-opencl-common nvidia-opencl-icd nvidia-smi nvidia-vulkan-common
 }
 
+# CUDA's real forward-compatibility libraries, which are proprietary too.
+need_compat_libraries() {
+  [ -e "$tools/compat/cuda-compat" ] ||
+    micromamba create -q -y --no-deps -p "$tools/compat" -c conda-forge cuda-compat-impl=590
+}
+
 need_youki() {
   [ -e "$tools/bin/youki" ] && return
   need_packages libelf-dev libseccomp-dev pkg-config

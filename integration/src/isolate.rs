@@ -1,6 +1,7 @@
 //! Runs a command or a test on a simulated host, whose namespaces and cgroups end with it.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -20,6 +21,12 @@ use crate::shell::{self, built, wait_until};
 const INSIDE: &str = "SIMNODE";
 /// On a simulated host, this variable holds the real machine's `PATH`.
 pub const REAL_PATH: &str = "SIMNODE_REAL_PATH";
+
+/// Finds a program on the real machine's `PATH`, from outside a simulated host or inside one.
+pub fn on_real_path(program: &str) -> Option<PathBuf> {
+    let path = std::env::var_os(REAL_PATH).or_else(|| std::env::var_os("PATH"))?;
+    std::env::split_paths(&path).map(|dir| dir.join(program)).find(|path| path.is_file())
+}
 
 /// Runs `command` on a new host and returns its exit code. The caller must have one thread.
 pub fn run(model: Model, command: &mut Command) -> Result<i32> {

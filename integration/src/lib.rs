@@ -19,5 +19,6 @@ pub mod podman;
 pub mod report;
 pub mod shell;
 pub mod slurm;
+pub mod toolkit;
 pub mod user;
 pub mod vm;

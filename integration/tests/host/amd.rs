@@ -31,7 +31,7 @@ fn a_user_gets_kfd_the_gpus_nodes_and_their_groups() {
     on_host(Amd4, || {
         let bundle = asking("gpus=0")?;
         bundle.edit(|config| config["process"]["user"] = json!({ "uid": 1000, "gid": 1000 }))?;
-        let output = bundle.script("id -G; ! [ -e /dev/gpushim ] && probe")?.run()?;
+        let output = bundle.script("id -G; ! [ -e /usr/lib/gpushim ] && probe")?.run()?;
         assert_has(&output, &format!("1000 {VIDEO_GROUP} {RENDER_GROUP}\n"));
         let report: Report = output.parse()?;
         assert_eq!(report.drm, ["/dev/dri/card1", "/dev/dri/renderD129", "/dev/kfd"]);

@@ -14,9 +14,9 @@ fn the_real_machines_distribution_loads_the_driver_and_keeps_its_libraries() {
         let script = "ldconfig -p; env -i /usr/bin/nvidia-smi && ldconfig && probe";
         let output = bundle.ask("gpus=1")?.script(script)?.run()?;
         let (ours, theirs): (Vec<_>, Vec<_>) =
-            libraries(&output).into_iter().partition(|line| line.contains("/dev/gpushim/"));
+            libraries(&output).into_iter().partition(|line| line.contains("/usr/lib/gpushim/"));
         assert_eq!(theirs, libraries(&before));
-        assert_has(&ours.concat(), "=> /dev/gpushim/lib/libcuda.so.1");
+        assert_has(&ours.concat(), "=> /usr/lib/gpushim/lib/libcuda.so.1");
         assert_has(&output, &format!("Driver Version: {}", driver::VERSION));
         assert_eq!(output.parse::<Report>()?.cuda, uuids(Pairs4, &[1]));
         Ok(())
@@ -26,7 +26,7 @@ fn the_real_machines_distribution_loads_the_driver_and_keeps_its_libraries() {
 #[test]
 fn root_in_the_container_cannot_write_the_hosts_driver() {
     on_host(Pairs4, || {
-        let script = "for f in /dev/gpushim/lib/* /dev/gpushim/bin/* /dev/gpushim/new /etc/OpenCL/vendors/*; do touch $f; done 2>&1";
+        let script = "for f in /usr/lib/gpushim/lib/* /usr/lib/gpushim/bin/* /usr/lib/gpushim/new /etc/OpenCL/vendors/*; do touch $f; done 2>&1";
         let output = asking("gpus=0")?.script(&format!("{script}; true"))?.run()?;
         assert!(
             output.lines().count() > 44
@@ -65,18 +65,22 @@ fn a_mounted_stub_is_no_driver() {
 }
 
 #[test]
-fn a_bundle_that_brings_a_driver_gets_no_second_one() {
+fn a_mounted_library_is_completed_and_a_mounted_driver_is_left_alone() {
     on_host(Pairs4, || {
         let bundle = asking("gpus=0")?;
-        let library = driver::library_dir(Path::new("/")).join("libcuda.so.1");
-        bundle.push(
-            "/mounts",
-            json!({ "source": library, "destination": library, "options": ["bind", "ro"] }),
-        )?;
-        assert_eq!(
-            bundle.script("! [ -e /dev/gpushim ] && probe")?.probe()?.cuda,
-            uuids(Pairs4, &[0])
-        );
+        let [cuda, nvml] = ["libcuda.so.1", "libnvidia-ml.so.1"]
+            .map(|name| driver::library_dir(Path::new("/")).join(name).display().to_string());
+        add_bind(&bundle, &cuda, &cuda)?;
+        let output = bundle.script("nvidia-smi && ldconfig -p && probe")?.run()?;
+        assert_has(&output, "GPU 0: NVIDIA A40");
+        assert_has(&output, "libnvidia-encode.so.1");
+        assert_eq!(output.parse::<Report>()?.cuda, uuids(Pairs4, &[0]));
+
+        let bundle = asking("gpus=0")?;
+        add_bind(&bundle, &cuda, &cuda)?;
+        add_bind(&bundle, &nvml, &nvml)?;
+        let report = bundle.script("! [ -e /usr/lib/gpushim ] && probe")?.probe()?;
+        assert_eq!(report.cuda, uuids(Pairs4, &[0]));
         Ok(())
     });
 }
@@ -112,8 +116,9 @@ fn the_real_egl_vulkan_and_opencl_loaders_find_the_driver() {
                 make_read_only(&bundle)?;
             }
             let output = bundle.run()?;
+            let dir = if read_only { "/dev/gpushim" } else { "/usr/lib/gpushim" };
             for library in ["libnvidia-opencl.so.1", "libGLX_nvidia.so.0", "libEGL_nvidia.so.0"] {
-                assert_has(&output, &format!("calling init: /dev/gpushim/lib/{library}"));
+                assert_has(&output, &format!("calling init: {dir}/lib/{library}"));
             }
             assert_eq!(output.parse::<Report>()?.drm, ["/dev/dri/card3", "/dev/dri/renderD131"]);
         }
@@ -202,14 +207,15 @@ fn x_modules_are_at_the_hosts_path_too_and_leave_another_distributions_links_in_
         fs::create_dir(root.join("etc"))?;
         let bundle = Bundle::new(&root)?;
         let script = format!(
-            "read a <{}; read b </usr/lib/xorg/modules/drivers/nvidia_drv.so; echo $a $b",
+            "read a <{}; read b </usr/lib/xorg/modules/drivers/nvidia_drv.so; echo $a $b /usr/*/libcuda.so /usr/*/*-gnu/libcuda.so",
             module.display()
         );
         bundle.ask("gpus=0")?.script(&script)?;
         for _restart in 0..2 {
-            assert_eq!(bundle.run()?, "module module\n");
-            assert!(bundle.root().join("usr/lib64/libcuda.so").is_symlink());
-            assert!(!driver::library_dir(&bundle.root()).join("libcuda.so").is_symlink());
+            assert_eq!(
+                bundle.run()?,
+                "module module /usr/lib64/libcuda.so /usr/*/*-gnu/libcuda.so\n"
+            );
         }
         Ok(())
     });

@@ -54,7 +54,7 @@ fn root_and_a_user_get_what_they_ask_for_with_either_dev() {
                         .start(
                             user,
                             &wrapper,
-                            "nvidia-smi && ! touch /.gpushim/lib/libcuda.so.1 && probe",
+                            "nvidia-smi && ! touch /usr/lib/gpushim/lib/libcuda.so.1 && probe",
                         )?
                         .succeed()?
                         .parse::<Report>()

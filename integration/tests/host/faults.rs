@@ -2,6 +2,7 @@
 
 use std::os::fd::AsRawFd;
 
+use crate::kills::{RENAMES, kill_at_each};
 use crate::support::*;
 
 const REQUEST: &str = "gpus=0 peers=nvlink rdma=nearest";
@@ -34,30 +35,6 @@ fn remains(bundle: &Bundle) -> Result<[Vec<String>; 4]> {
         paths(&bundle.changes)?,
         vec![host_network()?, mounts.to_string()],
     ])
-}
-
-const TRACE: &str = "/run/trace";
-/// The system calls that put a finished file in its place, in strace's syntax.
-const RENAMES: &str = "/^(rename|link)";
-
-/// Calls `attempt` for each of `counts`, with the words of a wrapper that kills a program as it
-/// makes one of `calls` for that many times. Stops after the first attempt that is not killed.
-fn kill_at_each(
-    calls: &str,
-    counts: impl Iterator<Item = usize>,
-    mut attempt: impl FnMut(&str) -> Result<()>,
-) -> Result<()> {
-    for (kills, count) in counts.enumerate() {
-        write(TRACE, "")?;
-        attempt(&format!(
-            "/usr/bin/strace -f -o {TRACE} -e trace={calls} -e inject={calls}:signal=KILL:when={count}"
-        ))?;
-        if !fs::read_to_string(TRACE)?.contains("killed by SIGKILL") {
-            assert!(kills > 0, "no run was killed at {calls}");
-            break;
-        }
-    }
-    Ok(())
 }
 
 #[test]

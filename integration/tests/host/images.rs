@@ -39,7 +39,7 @@ fn each_layout_loads_the_driver_and_keeps_it_through_ldconfig() {
                 let output = bundle.script(script)?.run()?;
                 let listed = libraries(&output);
                 assert!(libraries(&before).iter().all(|line| listed.contains(line)), "{kind}");
-                assert_has(&output, "=> /dev/gpushim/lib/libnvidia-ml.so.1");
+                assert_has(&output, "=> /usr/lib/gpushim/lib/libnvidia-ml.so.1");
                 assert!(!output.contains("ldconfig: "), "{kind}: {output}");
                 assert_eq!(output.parse::<Report>()?.cuda, uuids(Pairs4, &[0]), "{kind}");
             }
@@ -123,7 +123,7 @@ fn containers_can_share_one_root() {
 }
 
 #[test]
-fn a_musl_image_starts_unharmed() {
+fn a_musl_image_starts_unharmed_and_is_told_that_it_cannot_load_the_driver() {
     on_host(Pairs4, || {
         let image = scratch_dir("musl")?;
         image::compile(
@@ -135,7 +135,9 @@ fn a_musl_image_starts_unharmed() {
         copy_program(Path::new("/").join(&loader), image.join(loader))?;
         let bundle = Bundle::new(&image)?;
         bundle.ask("gpus=0")?.edit(|config| config["process"]["args"] = json!(["main"]))?;
-        assert_eq!(bundle.run()?, "alive\n");
+        let output = bundle.command("gpushim run").output()?;
+        assert_eq!(output.stdout, b"alive\n");
+        assert_has(&String::from_utf8(output.stderr)?, "NVIDIA's driver needs glibc");
         Ok(())
     });
 }

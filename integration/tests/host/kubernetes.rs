@@ -177,7 +177,7 @@ fn on_top_of_the_gpu_operator_only_peers_rdma_and_interfaces_are_added() {
         assert_eq!((count("runtime", "gpushim"), count("config.json", "gpushim")), (4, 0));
         assert_peers_across_a_pod()?;
         assert_eq!(
-            (count("config.json", "--gpushim-hook"), count("config.json", "/dev/gpushim")),
+            (count("config.json", "--gpushim-hook"), count("config.json", "/usr/lib/gpushim")),
             (2, 0)
         );
         Ok(())

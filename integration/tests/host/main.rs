@@ -26,6 +26,7 @@ mod image_env;
 mod images;
 mod inspect;
 mod install;
+mod kills;
 mod kubernetes;
 mod layouts;
 mod leaks;

@@ -1,6 +1,6 @@
 //! CDI specs whose hooks call NVIDIA's toolkit, on a host that does not have it.
 
-use gpushim_integration::isolate::REAL_PATH;
+use gpushim_integration::isolate::on_real_path;
 
 use crate::support::*;
 
@@ -299,11 +299,12 @@ fn doctor_names_a_hook_that_cannot_run() {
 #[ignore = "needs NVIDIA's nvidia-ctk and nvidia-cdi-hook on PATH, which have no package"]
 fn a_real_spec_gives_the_container_that_the_real_hooks_give() {
     on_host(Pairs4, || {
-        let path = std::env::var_os(REAL_PATH).context("no PATH")?;
         for program in [CTK, CDI_HOOK] {
-            let name = Path::new(program).file_name().context("no name")?;
-            let found = std::env::split_paths(&path).map(|dir| dir.join(name)).find(|p| p.exists());
-            install(found.with_context(|| format!("{} is not on PATH", name.display()))?, program)?;
+            let name = program.trim_start_matches("/usr/bin/");
+            install(
+                on_real_path(name).with_context(|| format!("{name} is not on PATH"))?,
+                program,
+            )?;
         }
         // The real hook fails if a container's /proc lacks this file, as it does on a simulated host.
         fs::remove_file("/proc/driver/nvidia/params")?;

@@ -27,8 +27,8 @@ const MANIFEST: &str = "manifest.json";
 const MAX_MANIFEST_BYTES: u64 = 1 << 20;
 
 /// The paths whose modification times show that the copy of this version was made, damaged or removed.
-pub fn watched(version: &str) -> [PathBuf; 3] {
-    [MANIFEST, FILES_DIR, BIN_DIR].map(|name| Path::new(DRIVERS).join(version).join(name))
+pub fn watched(version: &str) -> [PathBuf; 4] {
+    [MANIFEST, FILES_DIR, LIB_DIR, BIN_DIR].map(|name| Path::new(DRIVERS).join(version).join(name))
 }
 
 /// Fails unless there is a complete copy of this version that the caller can use.
@@ -51,6 +51,9 @@ pub fn update(version: &str, found: &DriverFiles) -> Result<()> {
     let dir = Path::new(DRIVERS).join(version);
     let earlier = open(version).pass_over("the stored driver").map(|stored| stored.files);
     let is_new = !dir.join(MANIFEST).exists();
+    if is_new {
+        tracing::debug!("storing driver {version} in {}", dir.display());
+    }
     let outcome = fill(&dir, version, earlier.unwrap_or_default(), found);
     if outcome.is_err() && is_new {
         // The usual cause is a full disk, which half a driver would keep full.

@@ -2,10 +2,10 @@
 
 mod engines;
 mod measure;
-mod peer;
 mod rig;
 mod runtime;
 mod scale;
+mod store;
 mod tools;
 
 use std::fs::File;
@@ -15,7 +15,7 @@ use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use gpushim_integration::machines::Model;
 use gpushim_integration::shell::on_path;
-use gpushim_integration::{image, isolate};
+use gpushim_integration::{image, isolate, toolkit};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use self::measure::Table;
@@ -50,6 +50,8 @@ enum Group {
     Tools,
     /// Time and memory as each input grows.
     Scale,
+    /// Storing the driver, which the first start does.
+    Store,
 }
 
 /// Evicts `program` from the page cache, as after a boot. A file that was just linked or copied is
@@ -66,7 +68,7 @@ fn main() -> Result<()> {
     if cfg!(debug_assertions) {
         eprintln!("This is a debug build: its figures mean nothing.");
     }
-    args.peer.as_deref().map(peer::install).transpose()?;
+    args.peer.as_deref().map(toolkit::install).transpose()?;
     let programs = ["gpushim", "nvidia-container-runtime", "nvidia-ctk", "nvidia-cdi-hook"];
     programs.into_iter().filter_map(on_path).try_for_each(|path| drop_from_cache(&path))?;
     let built_in =
@@ -82,6 +84,7 @@ fn main() -> Result<()> {
             Group::Engines => engines::run(&rig, &table),
             Group::Tools => tools::run(&rig, &table),
             Group::Scale => scale::run(&rig, &table),
+            Group::Store => store::run(&table),
         }?;
     }
     Ok(())

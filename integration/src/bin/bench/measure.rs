@@ -29,7 +29,7 @@ impl Table {
         Self { rounds, only }
     }
 
-    fn wants(&self, case: &str) -> bool {
+    pub fn wants(&self, case: &str) -> bool {
         case.contains(&self.only)
     }
 

@@ -6,13 +6,12 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use gpushim_integration::bundle::Bundle;
-use gpushim_integration::host;
 use gpushim_integration::image::compile;
 use gpushim_integration::shell::{Outcome, SCRATCH, on_path, run, wait_until, write};
+use gpushim_integration::{host, toolkit};
 use serde_json::json;
 
 use crate::measure::{Who, time};
-use crate::peer;
 
 pub const ALL_GPUS: &str = "NVIDIA_VISIBLE_DEVICES=all";
 /// A low-level runtime that does nothing, so that a shim's own work is all that is timed.
@@ -72,7 +71,7 @@ impl Rig {
         fs::write(&log, "")?;
         if !Path::new(&settings).exists() {
             write(&settings, format!("runtimes = [{behind:?}]\n{}", host::config()))?;
-            write(format!("{settings}.peer"), peer::settings(behind))?;
+            write(format!("{settings}.peer"), toolkit::settings(behind))?;
         }
         let bare = on_path(behind).unwrap_or(behind.into());
         let mut command =
@@ -112,6 +111,20 @@ impl Rig {
         sleep_for_part_of_a_tick();
         let taken = self.create_and_start(who, behind, &bundle)?;
         self.remove(who, behind, bundle).map(|()| taken)
+    }
+
+    /// Times `create`, `start` and `delete` for a container with every GPU.
+    pub fn life(&self, who: Who) -> Result<f64> {
+        let bundle = self.bundle()?;
+        bundle.env(ALL_GPUS)?;
+        sleep_for_part_of_a_tick();
+        let start = self.create_and_start(who, "runc", &bundle)?;
+        let state = format!("runc state {}", bundle.id);
+        wait_until("the container has ended", || {
+            run(&state).is_ok_and(|state| state.contains("stopped"))
+        })?;
+        let stop = time(&mut self.command(who, "runc", &["delete", &bundle.id])?)?;
+        bundle.remove().map(|()| start + stop)
     }
 
     fn remove(&self, who: Who, behind: &str, bundle: Bundle) -> Result<()> {

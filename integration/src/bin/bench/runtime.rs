@@ -62,6 +62,7 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
     table.row("Start, 8 GPUs", 400, everyone, |who| {
         rig.start(who, "runc", |bundle| bundle.env(ALL_GPUS))
     })?;
+    table.row("Start and stop, 8 GPUs", 100, everyone, |who| rig.life(who))?;
     for (case, requests) in [
         ("Start, 2 GPUs, 6 peers, InfiniBand", "gpus=0,1 peers=nvlink rdma=nearest"),
         ("Start, 8 GPUs, RoCE and its interface", "gpus=all rdma=mlx5_6"),

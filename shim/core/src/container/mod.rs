@@ -4,6 +4,7 @@ mod devices;
 pub mod engine;
 pub mod enroot;
 pub mod kubernetes;
+pub mod library_dirs;
 mod model;
 pub mod podman;
 pub mod toolkit;

@@ -1,6 +1,8 @@
 //! The container's root filesystem, as it is before the runtime has mounted anything in it.
 
-#[derive(Clone, Copy, Debug)]
+use std::path::PathBuf;
+
+#[derive(Clone, Debug)]
 pub struct RootFacts {
     /// The caller can create files in it.
     pub is_writable: bool,
@@ -11,4 +13,14 @@ pub struct RootFacts {
     /// The runtime can create the driver's mount point in `/usr/lib`, and no symbolic link of the
     /// image would lead it elsewhere.
     pub has_plain_lib_dir: bool,
+    /// It is `None` if the root does not exist yet, or cannot be read.
+    pub image: Option<ImageFacts>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ImageFacts {
+    /// The image has musl's loader and not glibc, which the driver's libraries need.
+    pub has_only_musl: bool,
+    /// Those of `library_dirs` in which the image has a copy of the driver.
+    pub driver_dirs: Vec<PathBuf>,
 }

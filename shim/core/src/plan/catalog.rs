@@ -9,7 +9,7 @@ use gpushim_config::Config;
 
 use super::driver::generic_mount;
 use super::model::Plan;
-use super::{root, search_paths};
+use super::root;
 use crate::container::Container;
 use crate::facts::gpu::Inventory;
 use crate::facts::numbering::Numbering;
@@ -112,7 +112,6 @@ pub fn fit_to_container(
 ) -> Option<&'static Path> {
     // The additions are not removed at a stop, because nothing would make them again for a restore.
     driver.writes = root::allowed_writes(container, root, false);
-    let library_path = container.env("LD_LIBRARY_PATH").unwrap_or_default();
-    driver.search_dirs = search_paths::search_dirs(library_path);
+    driver.search_dirs = root::dirs_to_hide(container, root);
     (root::driver_dir(container, root, driver.writes) == DIR_IN_LIB).then_some(DIR_IN_LIB.as_ref())
 }

@@ -10,6 +10,7 @@ use super::{root, search_paths};
 use crate::facts::GpuFacts;
 use crate::facts::gpu::{Driver, Gpu, GpuSet};
 use crate::request::requirements;
+use crate::facts::root::ImageFacts;
 use crate::vendor::cuda_compat;
 use crate::wire::driver::{DIR_IN_DEV, DriverMount, RootWrites, is_in_driver_dir};
 
@@ -48,7 +49,11 @@ pub fn add(draft: &mut Draft, facts: &GpuFacts, own: &GpuSet) -> Result<()> {
     };
     mount.writes = writes;
     mount.dir = root::driver_dir(draft.container, &facts.root, writes).into();
+    mount.search_dirs = root::dirs_to_hide(draft.container, &facts.root);
     fit_to_container(draft, &mut mount, &own);
+    if let Some(image) = &facts.root.image {
+        describe_image(draft, image);
+    }
     search_paths::set(draft, &mut mount);
     draft.plan.driver = Some(mount);
     Ok(())
@@ -136,6 +141,18 @@ fn fit_to_container(draft: &mut Draft, mount: &mut DriverMount, own: &[&Gpu]) {
         RootWrites::None => "is not written to",
     };
     draft.note("the root filesystem", effect);
+}
+
+fn describe_image(draft: &mut Draft, image: &ImageFacts) {
+    if image.has_only_musl {
+        draft.warn(
+            "the image",
+            "has musl, and NVIDIA's driver needs glibc; use an image with glibc",
+        );
+    }
+    for dir in &image.driver_dirs {
+        draft.note(format!("the image's driver in {}", dir.display()), "is hidden by the host's");
+    }
 }
 
 fn dri_links(gpu: &Gpu) -> impl Iterator<Item = (String, String)> {

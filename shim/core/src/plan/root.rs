@@ -1,8 +1,8 @@
 //! What may be written to a container's root filesystem, and where in it the driver is mounted.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use crate::container::Container;
+use crate::container::{Container, library_dirs};
 use crate::facts::root::RootFacts;
 use crate::wire::driver::{DIR_IN_DEV, DIR_IN_LIB, DIR_IN_ROOT, RootWrites};
 
@@ -22,6 +22,14 @@ pub fn allowed_writes(container: &Container, root: &RootFacts, can_clean_up: boo
         RootWrites::UntilStop
     } else {
         RootWrites::Permanent
+    }
+}
+
+/// The directories in which the driver hook is to hide the image's own copy of the driver.
+pub fn dirs_to_hide(container: &Container, root: &RootFacts) -> Vec<PathBuf> {
+    match &root.image {
+        Some(image) => image.driver_dirs.clone(),
+        None => library_dirs::all(container.env("LD_LIBRARY_PATH")),
     }
 }
 

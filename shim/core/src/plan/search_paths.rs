@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::draft::Draft;
 use crate::loader_cache;
+use crate::vendor::cuda_compat::is_compat_dir;
 use crate::wire::driver::{DriverMount, RootWrites, data_path};
 
 const MAX_COMPAT_DIRS: usize = 8;
-const MAX_SEARCH_DIRS: usize = 64;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// For each graphics loader: the directory of its vendor files, the variable that names more of them,
@@ -40,7 +40,6 @@ pub fn set(draft: &mut Draft, mount: &mut DriverMount) {
     let library_path = draft.env("LD_LIBRARY_PATH").unwrap_or_default();
     let compat_dirs: Vec<_> =
         library_path.split(':').filter(|dir| is_compat_dir(dir)).take(MAX_COMPAT_DIRS).collect();
-    mount.search_dirs = search_dirs(&library_path);
     mount.on_library_path = !compat_dirs.is_empty() || is_unwritable(loader_cache::PATH);
     if !compat_dirs.is_empty() {
         // The list is empty on a card that cannot use compat libraries, and must stay so.
@@ -64,16 +63,6 @@ pub fn set(draft: &mut Draft, mount: &mut DriverMount) {
             set_joined(draft, variable, [&drivers_copy.to_string_lossy(), default], &reason);
         }
     }
-}
-
-/// The directories on `library_path` in which the image may have its own driver.
-pub fn search_dirs(library_path: &str) -> Vec<PathBuf> {
-    let dirs = library_path.split(':').filter(|dir| dir.starts_with('/') && !is_compat_dir(dir));
-    dirs.take(MAX_SEARCH_DIRS).map(PathBuf::from).collect()
-}
-
-fn is_compat_dir(dir: &str) -> bool {
-    dir.starts_with('/') && dir.contains("cuda") && dir.trim_end_matches('/').ends_with("compat")
 }
 
 /// Sets `variable` to the two colon-separated lists, in order. Does nothing if the second is

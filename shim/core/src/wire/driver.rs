@@ -23,6 +23,9 @@ pub const BIN_DIR: &str = "bin";
 /// The subdirectory for what differs between containers.
 pub const CONTAINER_DIR: &str = "container";
 
+/// A directory that has a copy of the driver has one of these libraries.
+pub const CORE_LIBRARIES: [&str; 2] = ["libnvidia-ml.so.1", "libcuda.so.1"];
+
 /// The sockets of the driver's daemons.
 pub const SOCKETS: [&str; 2] =
     ["/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket"];
@@ -95,7 +98,7 @@ pub struct DriverMount {
     pub store: Option<PathBuf>,
     #[serde(default, skip_serializing_if = "RootWrites::is_default")]
     pub writes: RootWrites,
-    /// The directories on the container's `LD_LIBRARY_PATH`, in which the image may have its own driver.
+    /// The library directories in which the image has, or may have, its own copy of the driver.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub search_dirs: Vec<PathBuf>,
     pub version: String,

@@ -8,6 +8,7 @@ mod jobs;
 mod pods;
 mod pool;
 mod rdma;
+mod roots;
 mod support;
 mod toolkit_hooks;
 mod warnings;

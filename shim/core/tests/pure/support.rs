@@ -124,6 +124,7 @@ impl Scenario {
                 is_hosts_root: false,
                 is_overlay: true,
                 has_plain_lib_dir: true,
+                image: None,
             },
             config: Config::default(),
             caller: Caller::default(),
@@ -232,7 +233,7 @@ impl Scenario {
                 scheduler_allocates_gpus: gpu_needs
                     .scheduler_config
                     .map(|_| self.scheduler_allocates_gpus),
-                root: self.root,
+                root: self.root.clone(),
                 companions: None,
                 mps: None,
                 inventory,

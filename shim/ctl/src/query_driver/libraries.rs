@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use gpushim_core::loader_cache;
 use gpushim_core::loader_cache::LoaderCache;
-use gpushim_core::wire::driver::Library;
+use gpushim_core::wire::driver::{CORE_LIBRARIES, Library};
 use gpushim_host::log::PassOver;
 use gpushim_host::probe::nvidia::{driver_root, procfs};
 use gpushim_host::system::elf;
@@ -21,8 +21,6 @@ use super::prefixes;
 use super::root::{Candidate, DriverRoot};
 
 pub const NVML: &str = "libnvidia-ml.so.1";
-/// Every driver has these two libraries, and the rest are in the same directories.
-const CORE_LIBRARIES: [&str; 2] = [NVML, "libcuda.so.1"];
 /// Libraries that come with the driver, but whose names do not end in the driver's version.
 const SEPARATELY_VERSIONED: [&str; 3] =
     ["libnvidia-egl-", "libnvidia-nvvm70.so.", "libnvidia-api.so."];

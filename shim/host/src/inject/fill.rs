@@ -1,7 +1,7 @@
 //! Completing the driver's directory for one container, and editing its image. Both the OCI hook and
 //! the enroot hook use this.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -15,10 +15,11 @@ use nix::unistd::symlinkat;
 use super::compat::{self, Compat};
 use super::editor::Editor;
 use super::layout::{self, Links};
+use super::loader::Registered;
 use super::overmount::Overmount;
 use super::{hide_gpus, libraries, loader, parallel};
 use crate::log::PassOver;
-use crate::system::rootfs::Root;
+use crate::system::rootfs::{Root, path_of};
 
 const FIRMWARE: &str = "/lib/firmware";
 
@@ -53,15 +54,20 @@ pub fn fill(image: &Root, dir: &Path, driver: &DriverMount) -> Result<Mounts> {
 
     let editor = Editor::new(image, driver.writes);
     // The slowest jobs come first. No two of them write the same file.
-    let overmounts = parallel::run(&[
+    let mut overmounts = parallel::run(&[
         &|| Ok(libraries::add(&editor, driver, compat.as_ref())),
-        &|| register_libraries(&editor, driver, &links, compat.as_ref()).map(Vec::from_iter),
+        &|| register_libraries(&editor, driver, &links, compat.as_ref()),
         &|| mount_at_usual_paths(&editor, driver),
         &|| {
             link_drm_nodes(image, driver).pass_over("cannot make /dev/dri/by-path");
             hide_gpus::mask_parameters(image, CONTAINER_DIR.as_ref()).map(Vec::from_iter)
         },
     ])?;
+    // Several names can lead to one copy.
+    let mut seen = HashSet::new();
+    overmounts.retain(|overmount| {
+        fs::read_link(path_of(&overmount.handle)).map_or(true, |path| seen.insert(path))
+    });
     Ok(Mounts { binds, compat_links, overmounts })
 }
 
@@ -92,7 +98,7 @@ fn register_libraries(
     driver: &DriverMount,
     links: &Links,
     compat: Option<&Compat>,
-) -> Result<Option<Overmount>> {
+) -> Result<Vec<Overmount>> {
     let mut paths: Vec<_> = links.keys().map(|name| driver.dir.join(LIB_DIR).join(name)).collect();
     for (_, Library(name, _)) in driver.files.libraries() {
         // The host's other libraries may still ask for a replaced one by its file name.
@@ -104,10 +110,17 @@ fn register_libraries(
         "cannot add the driver to the image's /etc/ld.so.cache; it must be a regular file of at most \
          16 MiB, and /etc must be a directory inside the image",
     );
-    if driver.on_library_path {
-        return Ok(registered.pass_over("relying on LD_LIBRARY_PATH").flatten());
-    }
-    registered
+    let Registered { overmount, mut driver_dirs } = if driver.on_library_path {
+        registered.pass_over("relying on LD_LIBRARY_PATH").unwrap_or_default()
+    } else {
+        registered?
+    };
+    // A program's own search path comes before the cache, and may lead to any of the image's copies.
+    driver_dirs.extend(driver.search_dirs.iter().cloned());
+    driver_dirs.sort();
+    driver_dirs.dedup();
+    let copies = libraries::hide_copies(editor.image, &driver_dirs, driver, compat);
+    Ok(copies.into_iter().chain(overmount).collect())
 }
 
 /// The programs and data files. One for which the image has no room is left out.

@@ -2,16 +2,17 @@
 //!
 //! What the image lacks is added as a symbolic link. A copy that the image has is hidden by a mount.
 
-use std::env::consts::ARCH;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use gpushim_core::container::library_dirs;
 use gpushim_core::wire::driver::{DriverMount, FILES_DIR, LIB_DIR, Library};
 
 use super::compat::Compat;
 use super::editor::Editor;
 use super::layout::aliases;
 use super::overmount::Overmount;
+use crate::probe::root::{glibc_dir, has_driver};
 use crate::system::files::is_same_file;
 use crate::system::rootfs::{Root, path_of};
 
@@ -26,77 +27,69 @@ const PUBLIC: [&str; 8] = [
     "libnvidia-opticalflow.so",
     "libnvidia-ptxjitcompiler.so",
 ];
-/// A directory that has a copy of the driver has one of these.
-const CORE: [&str; 2] = ["libcuda.so.1", "libnvidia-ml.so.1"];
 pub const GBM_BACKEND: &str = "libnvidia-allocator.so.1";
 
-/// Returns the overmounts that hide the image's copies.
-pub fn add(editor: &Editor, driver: &DriverMount, compat: Option<&Compat>) -> Vec<Overmount> {
-    let image = editor.image;
-    let may_replace = |old: &Path| driver.may_replace(old);
-    // Each name that a library is opened by, with the library's file name.
-    let mut names: Vec<(String, &str)> = Vec::new();
-    for (_, library @ Library(file, soname)) in driver.files.libraries() {
-        let is_wanted = |name: &String| !name.ends_with(".so") || PUBLIC.contains(&&**name);
-        let own_name = soname.is_none().then(|| file.clone());
-        names.extend(
-            own_name
-                .into_iter()
-                .chain(aliases(library).filter(is_wanted))
-                .map(|name| (name, &**file)),
-        );
-    }
-    let hide =
-        |dir: &Path, (name, file): &(String, &str)| hide_copy(image, &dir.join(name), file, compat);
+/// A name that a library is opened by, and the library's file name.
+type Name<'a> = (String, &'a str);
 
-    let mut overmounts = Vec::new();
-    let lib = driver.dir.join(LIB_DIR);
-    let usual_dir = usual_dir(image);
-    if let Some(dir) = &usual_dir {
-        let links: Vec<_> = names.iter().map(|(name, _)| (&**name, lib.join(name))).collect();
-        overmounts.extend(
-            editor
-                .link_all(dir, &links, may_replace)
-                .into_iter()
-                .filter_map(|at| hide(dir, &names[at])),
+/// Adds the links. Returns the overmounts that hide the image's copies where a link was to be.
+pub fn add(editor: &Editor, driver: &DriverMount, compat: Option<&Compat>) -> Vec<Overmount> {
+    let Some(dir) = usual_dir(editor.image) else { return Vec::new() };
+    let may_replace = |old: &Path| driver.may_replace(old);
+    let (names, lib) = (names(driver), driver.dir.join(LIB_DIR));
+    if names.iter().any(|(name, _)| name == GBM_BACKEND) {
+        editor.link_all(
+            &dir.join("gbm"),
+            &[("nvidia-drm_gbm.so", lib.join(GBM_BACKEND))],
+            may_replace,
         );
-        if names.iter().any(|(name, _)| name == GBM_BACKEND) {
-            editor.link_all(
-                &dir.join("gbm"),
-                &[("nvidia-drm_gbm.so", lib.join(GBM_BACKEND))],
-                may_replace,
-            );
-        }
     }
-    for dir in driver.search_dirs.iter().filter(|dir| Some(*dir) != usual_dir.as_ref()) {
-        if CORE.iter().any(|name| image.image_file(&dir.join(name)).is_some()) {
-            overmounts.extend(names.iter().filter_map(|name| hide(dir, name)));
-        }
+    let links: Vec<_> = names.iter().map(|(name, _)| (&**name, lib.join(name))).collect();
+    let taken = editor.link_all(&dir, &links, may_replace).into_iter().map(|index| &names[index]);
+    taken
+        .filter_map(|(name, file)| hide_copy(editor.image, &dir.join(name), file, compat))
+        .collect()
+}
+
+/// Returns the overmounts that hide the image's copies of the driver in `dirs`.
+pub fn hide_copies(
+    image: &Root,
+    dirs: &[PathBuf],
+    driver: &DriverMount,
+    compat: Option<&Compat>,
+) -> Vec<Overmount> {
+    let mut overmounts = Vec::new();
+    for dir in dirs.iter().filter(|dir| has_driver(image, dir)) {
+        let hide = |(name, file): Name| hide_copy(image, &dir.join(name), file, compat);
+        overmounts.extend(names(driver).into_iter().filter_map(hide));
     }
     overmounts
 }
 
-/// Whether the loader searches `dir` even with no cache and no search path.
-pub fn is_default_dir(dir: &Path) -> bool {
-    let below_usr = dir.strip_prefix("/usr").or(dir.strip_prefix("/")).unwrap_or(dir);
-    ["lib", "lib64", &format!("lib/{ARCH}-linux-gnu")]
-        .iter()
-        .any(|name| below_usr == Path::new(name))
+fn names(driver: &DriverMount) -> Vec<Name<'_>> {
+    let mut names = Vec::new();
+    for (_, library @ Library(file, soname)) in driver.files.libraries() {
+        let is_wanted = |name: &String| !name.ends_with(".so") || PUBLIC.contains(&&**name);
+        let own_name = soname.is_none().then(|| file.clone());
+        let all = own_name.into_iter().chain(aliases(library).filter(is_wanted));
+        names.extend(all.map(|name| (name, &**file)));
+    }
+    names
 }
 
-/// The directory that has the image's C library, or else the likeliest that exists.
+/// The directory in which the image's distribution would install the driver.
 fn usual_dir(image: &Root) -> Option<PathBuf> {
-    let usual = [
-        format!("/usr/lib/{ARCH}-linux-gnu"),
-        "/usr/lib64".into(),
-        format!("/lib/{ARCH}-linux-gnu"),
-        "/lib64".into(),
-        "/usr/lib".into(),
-    ]
-    .map(PathBuf::from);
-    let with_libc = usual.iter().find(|dir| image.image_file(&dir.join("libc.so.6")).is_some());
-    // Without a C library there, /usr/lib may be for another architecture, or for musl.
-    with_libc.or_else(|| usual[..2].iter().find(|dir| image.image_dir(dir).is_ok())).cloned()
+    match glibc_dir(image) {
+        // An old distribution keeps glibc in /lib, and other libraries in /usr/lib.
+        Some(dir) => {
+            Some(Path::new("/usr").join(dir.strip_prefix("/usr").or(dir.strip_prefix("/")).ok()?))
+        }
+        // /usr/lib may then be for another architecture, or for musl.
+        None => {
+            let [debian, _, red_hat, ..] = library_dirs::default_dirs();
+            [debian, red_hat].into_iter().find(|dir| image.image_dir(dir).is_ok())
+        }
+    }
 }
 
 /// Hides the file that `path` leads to behind the driver's `file`, if it is a copy of that library.

@@ -7,14 +7,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use gpushim_core::container::library_dirs;
 use gpushim_core::loader_cache::{self, Entry, LoaderCache};
 use gpushim_core::wire::driver::{
-    CONTAINER_DIR, DIRS, DriverMount, LIB_DIR, RootWrites, is_in_driver_dir,
+    CONTAINER_DIR, CORE_LIBRARIES, DIRS, DriverMount, LIB_DIR, RootWrites, is_in_driver_dir,
 };
 use gpushim_core::wire::image::{original_of, with_original};
 
 use super::editor::Editor;
-use super::libraries::is_default_dir;
 use super::overmount::Overmount;
 use crate::log::PassOver;
 use crate::system::replace::sweep;
@@ -25,13 +25,23 @@ pub const MAIN_CONFIG: &str = "/etc/ld.so.conf";
 pub const DRIVER_CONFIG: &str = "/etc/ld.so.conf.d/0-gpushim.conf";
 pub const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
-/// `libraries` are paths in the container. Returns an overmount for the loader's cache if the image's
-/// cannot or must not be written.
+/// A hostile image's cache could list any number.
+const MAX_DRIVER_DIRS: usize = 16;
+
+#[derive(Default)]
+pub struct Registered {
+    /// For the loader's cache, if the image's cannot or must not be written.
+    pub overmount: Option<Overmount>,
+    /// The directories in which the image's cache lists a driver of the image's own.
+    pub driver_dirs: Vec<PathBuf>,
+}
+
+/// `libraries` are paths in the container.
 pub fn register(
     editor: &Editor,
     driver: &DriverMount,
     libraries: &[PathBuf],
-) -> Result<Option<Overmount>> {
+) -> Result<Registered> {
     let image = editor.image;
     // Only a later `ldconfig` reads the configuration, so the container can start without it.
     let dirs = DIRS.map(|dir| Path::new(dir).join(LIB_DIR));
@@ -48,6 +58,8 @@ pub fn register(
     let on_disk = on_disk.unwrap_or_default();
     let original = original_of(&on_disk).unwrap_or(&on_disk);
     let mut cache = LoaderCache::parse(original).unwrap_or_default();
+
+    let driver_dirs = driver_dirs(&cache);
 
     let names: HashSet<&[u8]> =
         libraries.iter().filter_map(|path| Some(path.file_name()?.as_bytes())).collect();
@@ -77,13 +89,25 @@ pub fn register(
     } else {
         editor.write(path, &new, is_new)
     };
-    let Err(error) = written else { return Ok(None) };
+    let Err(error) = written else { return Ok(Registered { overmount: None, driver_dirs }) };
     // Mounting over the cache is the last resort, because it makes `ldconfig` fail.
     tracing::debug!("mounting over {}, which is not written: {error:#}", path.display());
     let handle = image.image_file(path).ok_or(error)?;
     let source = Path::new(CONTAINER_DIR).join("ld.so.cache");
     fs::write(&source, new)?;
-    Ok(Some(Overmount { source, target: path.into(), handle }))
+    Ok(Registered {
+        overmount: Some(Overmount { source, target: path.into(), handle }),
+        driver_dirs,
+    })
+}
+
+fn driver_dirs(cache: &LoaderCache) -> Vec<PathBuf> {
+    let is_core = |entry: &&Entry| {
+        entry.is_native() && CORE_LIBRARIES.iter().any(|name| name.as_bytes() == entry.name)
+    };
+    let dirs = cache.entries.iter().filter(is_core).filter_map(|entry| path_in(entry).parent());
+    let dirs = dirs.filter(|dir| !is_in_driver_dir(dir) && !dir.ends_with("compat"));
+    dirs.take(MAX_DRIVER_DIRS).map(PathBuf::from).collect()
 }
 
 pub fn path_in<'a>(entry: &Entry<'a>) -> &'a Path {
@@ -103,7 +127,7 @@ fn must_stay_first(image: &Root, driver: &DriverMount, entry: &Entry) -> bool {
     }
     let dir = path.with_file_name("");
     entry.is_native()
-        && !is_default_dir(&dir)
+        && !library_dirs::default_dirs().contains(&dir)
         && !dir.ends_with("compat")
         && image.image_file(path).is_some()
 }

@@ -1,10 +1,11 @@
 //! Looking at a container's root filesystem before the container starts.
 
-use std::path::Path;
+use std::env::consts::ARCH;
+use std::path::{Path, PathBuf};
 
-use gpushim_core::container::Container;
-use gpushim_core::facts::root::RootFacts;
-use gpushim_core::wire::driver::DIR_IN_LIB;
+use gpushim_core::container::{Container, library_dirs};
+use gpushim_core::facts::root::{ImageFacts, RootFacts};
+use gpushim_core::wire::driver::{CORE_LIBRARIES, DIR_IN_LIB};
 use nix::errno::Errno;
 use nix::sys::stat::{SFlag, fstat};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
@@ -26,6 +27,7 @@ pub fn read(container: &Container) -> RootFacts {
             is_hosts_root: false,
             is_overlay: is_missing,
             has_plain_lib_dir: is_missing,
+            image: None,
         };
     };
     let is_mount_point = statx(CWD, path, AtFlags::empty(), StatxFlags::empty())
@@ -36,7 +38,30 @@ pub fn read(container: &Container) -> RootFacts {
         is_overlay: is_mount_point
             && statfs(path).is_ok_and(|found| found.filesystem_type() == OVERLAYFS_SUPER_MAGIC),
         has_plain_lib_dir: can_take_mount_point(&root, DIR_IN_LIB.as_ref(), container),
+        image: Some(read_image(&root, container)),
     }
+}
+
+fn read_image(root: &Root, container: &Container) -> ImageFacts {
+    let has = |path: &Path| root.image_file(path).is_some();
+    let mut driver_dirs = library_dirs::all(container.env("LD_LIBRARY_PATH"));
+    driver_dirs.retain(|dir| has_driver(root, dir));
+    ImageFacts {
+        has_only_musl: has(format!("/lib/ld-musl-{ARCH}.so.1").as_ref())
+            && glibc_dir(root).is_none(),
+        driver_dirs,
+    }
+}
+
+pub fn has_driver(root: &Root, dir: &Path) -> bool {
+    CORE_LIBRARIES.iter().any(|name| root.image_file(&dir.join(name)).is_some())
+}
+
+/// The default directory that has the image's glibc. Alpine's `gcompat` has a link by that name, but in
+/// `/lib`, where no current distribution keeps only glibc.
+pub fn glibc_dir(root: &Root) -> Option<PathBuf> {
+    let mut dirs = library_dirs::default_dirs().into_iter().filter(|dir| dir != Path::new("/lib"));
+    dirs.find(|dir| root.image_file(&dir.join("libc.so.6")).is_some())
 }
 
 /// Checks the deepest part of `path` that exists.

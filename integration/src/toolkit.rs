@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use gpushim_integration::shell::{self, run, write};
+
+use crate::shell::{self, run, write};
 
 pub fn settings(runtime: &str) -> String {
     format!("[nvidia-container-runtime]\nmode = \"cdi\"\nruntimes = [{runtime:?}]\n")
