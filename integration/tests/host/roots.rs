@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use gpushim_integration::docker::{self, IMAGE, docker};
 use gpushim_integration::isolate::on_real_path;
 use gpushim_integration::podman::{self, podman};
+use gpushim_integration::toolkit;
 
 use crate::support::*;
 
@@ -29,6 +30,12 @@ fn on_root(root: &Path, requests: &str) -> Result<Bundle> {
     let bundle = asking(requests)?;
     bundle.edit(|config| config["root"]["path"] = json!(root))?;
     Ok(bundle)
+}
+
+fn drop_mounts_below(bundle: &Bundle, dir: &str) -> Result<()> {
+    let is_kept =
+        |mount: &Value| !mount["destination"].as_str().is_some_and(|path| path.starts_with(dir));
+    bundle.edit(|config| config["mounts"].as_array_mut().expect("a list").retain(is_kept)).map(drop)
 }
 
 #[track_caller]
@@ -128,18 +135,21 @@ fn an_image_committed_while_running_starts_anywhere_and_with_a_volume_on_any_pat
 
 #[test]
 fn an_image_committed_while_running_works_under_nvidias_toolkit() {
-    let Some(toolkit) = on_real_path("nvidia-container-runtime") else {
+    let Some(runtime) = on_real_path("nvidia-container-runtime") else {
         return println!("skipped: nvidia-container-runtime is not on PATH");
     };
     on_host(Pairs4, || {
         let images = [image::small()?, committed_while_running()?];
-        gpushim_integration::toolkit::install(&toolkit)?;
+        toolkit::install(&runtime)?;
         for image in images {
             let bundle = Bundle::new(&image)?;
-            let script = format!("cat /etc/OpenCL/vendors/nvidia.icd; {USES_DRIVER}");
+            let script = format!("cat /usr/share/glvnd/egl_vendor.d/*; echo; {USES_DRIVER}");
             bundle.env("NVIDIA_VISIBLE_DEVICES=1")?.script(&script)?;
-            let output = bundle.command("nvidia-container-runtime run").succeed()?;
-            assert_has(&output, "libnvidia-opencl.so.1");
+            // The toolkit edits a bundle only for `create`, so `true` stands in for its runtime there.
+            write("/etc/nvidia-container-runtime/config.toml", toolkit::settings("true"))?;
+            bundle.command("nvidia-container-runtime create").succeed()?;
+            let output = bundle.command("runc run").succeed()?;
+            assert_has(&output, "libEGL_nvidia.so.0");
             assert_driver(&output)?;
             // The other way round: the toolkit has now left its empty files and links in the layer.
             let again = Bundle::new(&bundle.root())?;
@@ -177,6 +187,7 @@ fn the_hosts_own_root_is_never_written() {
         for read_only in [true, false] {
             let bundle = on_root(&root, "gpus=1")?;
             bundle.edit(|config| config["root"]["readonly"] = read_only.into())?;
+            drop_mounts_below(&bundle, "/sys")?;
             assert_driver(&bundle.script(USES_DRIVER)?.run()?)?;
             assert!(listing()? == before, "the host's files changed");
         }
@@ -221,10 +232,7 @@ fn a_second_container_on_a_shared_root_takes_nothing_from_the_first() {
             };
 
             let with_hosts_dev = on_root(&root, "gpus=0")?;
-            with_hosts_dev.edit(|config| {
-                let mounts = config["mounts"].as_array_mut().expect("a list");
-                mounts.retain(|mount| !mount["destination"].to_string().contains("/dev"));
-            })?;
+            drop_mounts_below(&with_hosts_dev, "/dev")?;
             add_bind(&with_hosts_dev, "/dev", "/dev")?;
             assert_eq!(with_hosts_dev.probe()?.cuda, uuids(Pairs4, &[0]));
             first_still_loads()?;
@@ -242,6 +250,7 @@ fn a_second_container_on_a_shared_root_takes_nothing_from_the_first() {
 fn a_users_directory_can_still_take_packages_and_be_deleted_after_a_start_by_root() {
     on_host(Pairs4, || {
         let (user, root) = (User::add()?, users_root()?);
+        write("/run/nvidia-persistenced/socket", "")?;
         command(&format!("chown -hR {0}:{0}", User::ID)).arg(&root).succeed()?;
         assert_driver(&on_root(&root, "gpus=1")?.script(USES_DRIVER)?.run()?)?;
 

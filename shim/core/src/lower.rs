@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::container::{Container, kubernetes};
 use crate::plan::{Plan, toolkit_hooks};
-use crate::wire::driver::{DriverMount, RootWrites, SOCKETS};
+use crate::wire::driver::{DriverMount, RootWrites};
 use crate::wire::hash::stable_hash;
 use crate::wire::hook::{Hook, Layer};
 use crate::wire::state::{StateLocation, Visibility};
@@ -98,7 +98,7 @@ pub fn lower(plan: &Plan, target: Target) -> Result<Adjustments> {
         hooks.push(Hook::Attach { state: state.clone(), interfaces, owner }.to_cdi(program)?);
     }
     if !plan.changes_nothing() {
-        let layer = driver.as_ref().and_then(|driver| layer_to_clean(driver, edits, container));
+        let layer = driver.as_ref().and_then(|driver| layer_to_clean(driver, container));
         let release = Hook::Release {
             state: state.clone(),
             interfaces: !interfaces.is_empty(),
@@ -149,21 +149,9 @@ fn add_driver(adjustments: &mut Adjustments, mount: DriverMount, target: Target)
     Ok(())
 }
 
-fn layer_to_clean(
-    driver: &DriverMount,
-    edits: &ContainerEdits,
-    container: &Container,
-) -> Option<Layer> {
-    if driver.writes != RootWrites::UntilStop {
-        return None;
-    }
-    let mut mount_points = vec![driver.dir.clone()];
-    for socket in SOCKETS.map(Path::new) {
-        if edits.mounts.iter().any(|mount| mount.container_path == socket) {
-            mount_points.extend(socket.ancestors().take(2).map(PathBuf::from));
-        }
-    }
-    Some(Layer { root: container.root.clone(), mount_points })
+fn layer_to_clean(driver: &DriverMount, container: &Container) -> Option<Layer> {
+    (driver.writes == RootWrites::UntilStop)
+        .then(|| Layer { root: container.root.clone(), mount_points: driver.mount_points.clone() })
 }
 
 /// The `owner` field of `Hook::Attach`.

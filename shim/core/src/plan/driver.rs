@@ -9,8 +9,8 @@ use super::draft::Draft;
 use super::{root, search_paths};
 use crate::facts::GpuFacts;
 use crate::facts::gpu::{Driver, Gpu, GpuSet};
-use crate::request::requirements;
 use crate::facts::root::ImageFacts;
+use crate::request::requirements;
 use crate::vendor::cuda_compat;
 use crate::wire::driver::{DIR_IN_DEV, DriverMount, RootWrites, is_in_driver_dir};
 
@@ -50,6 +50,9 @@ pub fn add(draft: &mut Draft, facts: &GpuFacts, own: &GpuSet) -> Result<()> {
     mount.writes = writes;
     mount.dir = root::driver_dir(draft.container, &facts.root, writes).into();
     mount.search_dirs = root::dirs_to_hide(draft.container, &facts.root);
+    let sockets = driver.sockets.iter().map(|socket| &*socket.container_path);
+    mount.mount_points =
+        root::mount_points(draft.container, &facts.root, sockets.chain([&*mount.dir]));
     fit_to_container(draft, &mut mount, &own);
     if let Some(image) = &facts.root.image {
         describe_image(draft, image);
@@ -69,6 +72,7 @@ pub fn generic_mount<'a>(driver: &Driver, gpus: impl IntoIterator<Item = &'a Gpu
         store: driver.store.clone(),
         writes: RootWrites::Permanent,
         search_dirs: Vec::new(),
+        mount_points: Vec::new(),
         version: driver.version.clone(),
         files: driver.files.clone(),
         gpu_mask: None,

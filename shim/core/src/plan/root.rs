@@ -1,5 +1,6 @@
 //! What may be written to a container's root filesystem, and where in it the driver is mounted.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::container::{Container, library_dirs};
@@ -53,6 +54,26 @@ pub(super) fn driver_dir(
         Some((_, dir)) if writes == RootWrites::None => dir,
         _ => DIR_IN_ROOT,
     }
+}
+
+/// What the runtime creates in the root to mount on `targets`, and would not create without them.
+pub(super) fn mount_points<'a>(
+    container: &Container,
+    root: &RootFacts,
+    targets: impl Iterator<Item = &'a Path>,
+) -> Vec<PathBuf> {
+    let engines_mounts = || container.bundle.mounts.iter().map(|mount| &mount.destination);
+    let missing_dirs = root.image.iter().flat_map(|image| &image.missing_dirs);
+    let mut created = BTreeSet::new();
+    for target in targets.filter(|target| !engines_mounts().any(|mount| target.starts_with(mount)))
+    {
+        created.insert(target.to_owned());
+        created.extend(missing_dirs.clone().filter(|dir| target.starts_with(dir)).cloned());
+    }
+    created
+        .into_iter()
+        .filter(|path| !engines_mounts().any(|mount| mount.starts_with(path)))
+        .collect()
 }
 
 /// Such a root belongs to one container.

@@ -101,6 +101,9 @@ pub struct DriverMount {
     /// The library directories in which the image has, or may have, its own copy of the driver.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub search_dirs: Vec<PathBuf>,
+    /// What the runtime creates in the root for the driver's mounts, each directory before its contents.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mount_points: Vec<PathBuf>,
     pub version: String,
     pub files: DriverFiles,
     /// The GPUs that EGL and Vulkan should list, as one bit for each minor.

@@ -33,8 +33,11 @@ fn what_the_image_has_is_hidden_and_an_unread_image_is_searched() {
         scenario.plan().expect("a plan").driver.expect("a driver").search_dirs
     };
     assert_eq!(hidden(&scenario).last(), Some(&PathBuf::from("/opt/a")));
-    scenario.root.image =
-        Some(ImageFacts { has_only_musl: true, driver_dirs: vec!["/usr/lib64".into()] });
+    scenario.root.image = Some(ImageFacts {
+        has_only_musl: true,
+        missing_dirs: Vec::new(),
+        driver_dirs: vec!["/usr/lib64".into()],
+    });
     assert_eq!(hidden(&scenario), [Path::new("/usr/lib64")]);
     assert!(warnings(&scenario.plan().expect("a plan")).contains("glibc"));
 }

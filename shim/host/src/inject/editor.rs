@@ -1,9 +1,9 @@
 //! Every addition to an image goes through here, which refuses it or journals it as the root requires.
 
+use std::ffi::OsStr;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -11,7 +11,7 @@ use gpushim_core::wire::driver::{RootWrites, is_in_driver_dir};
 use gpushim_core::wire::image::{JOURNAL, journal_entry};
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
-use nix::sys::stat::{Mode, mkdirat};
+use nix::sys::stat::{Mode, fstat, mkdirat};
 use nix::unistd::{UnlinkatFlags, fchownat, symlinkat, unlinkat};
 
 use crate::log::PassOver;
@@ -46,14 +46,7 @@ impl<'a> Editor<'a> {
             let (parent, name) = (self.dir(parent)?, path.file_name().unwrap_or_default());
             self.note([path])?;
             match mkdirat(&parent, name, Mode::from_bits_truncate(0o755)) {
-                Ok(()) => {
-                    // After a start by root, the owner of a user's directory must still be able to
-                    // delete everything in it.
-                    let owner = path_of(&parent).metadata()?;
-                    let (uid, gid) = (Some(owner.uid().into()), Some(owner.gid().into()));
-                    fchownat(&parent, name, uid, gid, AtFlags::AT_SYMLINK_NOFOLLOW)
-                        .pass_over(path.display());
-                }
+                Ok(()) => self.give_to_owner(&parent, [name]),
                 Err(Errno::EEXIST) => {}
                 Err(error) => return Err(error.into()),
             }
@@ -74,7 +67,9 @@ impl<'a> Editor<'a> {
             unlinkat(&dir, name, UnlinkatFlags::NoRemoveDir).pass_over(path.display());
         }
         self.note([path])?;
-        create_empty(&dir, name.as_ref()).pass_over(path.display());
+        if create_empty(&dir, name.as_ref()).pass_over(path.display()).is_some() {
+            self.give_to_owner(&dir, [name]);
+        }
         self.image.image_file(path).context("it is not a regular file of the image")
     }
 
@@ -96,7 +91,12 @@ impl<'a> Editor<'a> {
             dir.as_ref()
                 .is_some_and(|dir| link(dir, name, target, &may_replace).pass_over(name).is_some())
         };
-        (0..links.len()).filter(|index| !is_made(&links[*index])).collect()
+        let (made, failed): (Vec<_>, _) =
+            (0..links.len()).partition(|index| is_made(&links[*index]));
+        if let Some(dir) = &dir {
+            self.give_to_owner(dir, made.into_iter().map(|index| links[index].0.as_ref()));
+        }
+        failed
     }
 
     /// Replaces or creates a file. `is_new` has it removed later, if it is empty by then.
@@ -106,7 +106,37 @@ impl<'a> Editor<'a> {
             self.note([path])?;
         }
         let name = path.file_name().unwrap_or_default();
-        Ok(replace(&path_of(&dir).join(name), content, Access::PUBLIC)?)
+        replace(&path_of(&dir).join(name), content, Access::PUBLIC)?;
+        self.give_to_owner(&dir, [name]);
+        Ok(())
+    }
+
+    /// Treats paths that the runtime has created as gpushim's additions.
+    pub fn adopt(&self, paths: &[PathBuf]) -> io::Result<()> {
+        for path in paths.iter().filter(|_| self.writes == RootWrites::Permanent) {
+            // A path that has a mount on it is not found, which keeps the host's files from being changed.
+            if self.image.image_dir(path).is_ok()
+                && let Some(parent) =
+                    self.image.image_dir(&path.with_file_name("")).pass_over(path.display())
+            {
+                self.give_to_owner(&parent, path.file_name());
+            }
+        }
+        self.note(paths)
+    }
+
+    /// After a start by root, the owner of a user's directory must still be able to replace or delete
+    /// what stays in it.
+    fn give_to_owner<'n>(&self, dir: &OwnedFd, names: impl IntoIterator<Item = &'n OsStr>) {
+        if self.writes == RootWrites::Permanent
+            && let Some(owner) = fstat(dir).pass_over("a directory of the image")
+        {
+            let (uid, gid) = (Some(owner.st_uid.into()), Some(owner.st_gid.into()));
+            for name in names {
+                fchownat(dir, name, uid, gid, AtFlags::AT_SYMLINK_NOFOLLOW)
+                    .pass_over(name.display());
+            }
+        }
     }
 
     fn check_writable(&self) -> io::Result<()> {

@@ -53,6 +53,7 @@ pub fn fill(image: &Root, dir: &Path, driver: &DriverMount) -> Result<Mounts> {
     }
 
     let editor = Editor::new(image, driver.writes);
+    editor.adopt(&driver.mount_points)?;
     // The slowest jobs come first. No two of them write the same file.
     let mut overmounts = parallel::run(&[
         &|| Ok(libraries::add(&editor, driver, compat.as_ref())),

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 use gpushim_core::container::library_dirs;
 use gpushim_core::loader_cache::{self, Entry, LoaderCache};
+use gpushim_core::vendor::cuda_compat;
 use gpushim_core::wire::driver::{
     CONTAINER_DIR, CORE_LIBRARIES, DIRS, DriverMount, LIB_DIR, RootWrites, is_in_driver_dir,
 };
@@ -66,12 +67,17 @@ pub fn register(
     let mut same_name = cache.entries.iter().filter(|entry| names.contains(entry.name));
     let would_harm =
         !editor.is_temporary() && same_name.any(|entry| must_stay_first(image, driver, entry));
-    // In a shared root, a container with another version of the driver may need its entries.
+    // In a shared root, a container with another version of the driver may need its entries. A layer
+    // drops them once no container on the host has that version.
     let is_for_other_version = |entry: &Entry| {
-        !editor.is_temporary()
-            && path_in(entry).starts_with(&driver.dir)
+        path_in(entry).starts_with(&driver.dir)
             && !names.contains(entry.name)
+            && (!editor.is_temporary() || is_of_stored_driver(entry, driver))
     };
+    if original.len() < on_disk.len() {
+        let earlier = LoaderCache::parse(&on_disk).unwrap_or_default().entries.into_iter();
+        cache.prefer(earlier.filter(is_for_other_version));
+    }
     cache.entries.retain(|entry| !is_in_driver_dir(path_in(entry)) || is_for_other_version(entry));
     cache.prefer(libraries.iter().filter_map(|path| {
         Some(Entry::native(path.file_name()?.as_bytes(), path.as_os_str().as_bytes()))
@@ -99,6 +105,18 @@ pub fn register(
         overmount: Some(Overmount { source, target: path.into(), handle }),
         driver_dirs,
     })
+}
+
+fn is_of_stored_driver(entry: &Entry, driver: &DriverMount) -> bool {
+    let name = String::from_utf8_lossy(entry.name);
+    // The name comes from the image, so only a plain version may become a path on the host.
+    let version = name.split_once(".so.").map(|(_, version)| version);
+    let version = version.filter(|version| !cuda_compat::numbers(version).is_empty());
+    driver
+        .store
+        .as_ref()
+        .zip(version)
+        .is_some_and(|(store, version)| store.with_file_name(version).exists())
 }
 
 fn driver_dirs(cache: &LoaderCache) -> Vec<PathBuf> {

@@ -1,11 +1,12 @@
 //! Looking at a container's root filesystem before the container starts.
 
+use std::collections::BTreeSet;
 use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
 
 use gpushim_core::container::{Container, library_dirs};
 use gpushim_core::facts::root::{ImageFacts, RootFacts};
-use gpushim_core::wire::driver::{CORE_LIBRARIES, DIR_IN_LIB};
+use gpushim_core::wire::driver::{CORE_LIBRARIES, DIR_IN_LIB, SOCKETS};
 use nix::errno::Errno;
 use nix::sys::stat::{SFlag, fstat};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
@@ -46,7 +47,13 @@ fn read_image(root: &Root, container: &Container) -> ImageFacts {
     let has = |path: &Path| root.image_file(path).is_some();
     let mut driver_dirs = library_dirs::all(container.env("LD_LIBRARY_PATH"));
     driver_dirs.retain(|dir| has_driver(root, dir));
+    let above =
+        SOCKETS.iter().chain(&[DIR_IN_LIB]).flat_map(|path| Path::new(path).ancestors().skip(1));
+    let above: BTreeSet<&Path> = above.collect();
+    let missing =
+        above.into_iter().filter(|dir| root.find(dir).is_err_and(|error| error == Errno::ENOENT));
     ImageFacts {
+        missing_dirs: missing.map(PathBuf::from).collect(),
         has_only_musl: has(format!("/lib/ld-musl-{ARCH}.so.1").as_ref())
             && glibc_dir(root).is_none(),
         driver_dirs,
