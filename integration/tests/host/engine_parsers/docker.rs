@@ -107,6 +107,10 @@ fn a_runtime_from_flags_is_replaced_and_comes_back() {
 fn a_flag_that_needs_the_runtime_stops_its_removal() {
     on_host(Plain, || {
         add_docker()?;
+        write(CONFIG, r#"{"default-runtime": "runc"}"#)?;
+        write(DEFAULTS, "DOCKER_OPTS=--default-runtime=runc")?;
+        assert_advised("install docker", "will not start with both")?;
+        write(DEFAULTS, "")?;
         ctl("install docker --default")?;
         write(DEFAULTS, "DOCKER_OPTS=--default-runtime=gpushim")?;
         follow_doctor("docker", "will not start")?;
@@ -119,6 +123,31 @@ fn a_flag_that_needs_the_runtime_stops_its_removal() {
         ctl("uninstall")?;
         assert!(!engine_files()?.contains("gpushim"));
         Ok(())
+    });
+}
+
+#[test]
+fn docker_starts_after_an_uninstall_that_follows_the_removal_of_nvidias_toolkit() {
+    on_host(Plain, || {
+        add_docker()?;
+        let edit = |change: &dyn Fn(&mut Value)| {
+            let mut settings = serde_json::from_slice(&fs::read(CONFIG)?)?;
+            change(&mut settings);
+            write(CONFIG, settings.to_string())
+        };
+        edit(&|settings| {
+            settings["default-runtime"] = "nvidia".into();
+            settings["runtimes"] = json!({ "nvidia": { "path": "nvidia-container-runtime" } });
+        })?;
+        ctl("install docker --default")?;
+        assert_has(&ctl("uninstall")?, "nvidia-container-runtime, which is missing");
+
+        ctl("install docker --default")?;
+        edit(&|settings| settings["runtimes"] = json!({ "gpushim": { "path": PROGRAM } }))?;
+        ctl("uninstall")?;
+        let daemon = start("")?;
+        assert_eq!(default_program()?, "runc");
+        stop(daemon)
     });
 }
 

@@ -1,17 +1,20 @@
 //! Staging the undoing of an install, so that the engine still starts afterwards.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use gpushim_host::log::PassOver;
 use serde_json::Value;
 
 use super::content::text_of;
 use super::engine::Engine;
-use super::plan::k3s;
 use super::plan::leftovers::{self, Undone};
+use super::plan::{audit, k3s};
 use super::receipt::Receipt;
 use super::receipt_store;
 use super::sources::{self, Sources};
 use super::staging::Staging;
+use crate::caller::on_path;
 
 /// Returns notes for the user. `is_repeated` says that an install of the same name follows.
 pub fn stage(receipt: &Receipt, staging: &mut Staging, is_repeated: bool) -> Result<Vec<String>> {
@@ -43,7 +46,17 @@ fn remove_leftovers(
              its default_runtime_name first"
         );
     }
-    let plan = leftovers::plan(&undone, &setup)?;
+    let mut plan = leftovers::plan(&undone, &setup)?;
+    if let Some(program) = audit::default_program(undone.engine, &setup)
+        && !Path::new(&program).exists()
+        && on_path(&program).is_none()
+    {
+        plan.notes.push(format!(
+            "The default runtime is now {program}, which is missing. Install it, or choose another \
+             default, before you restart {}.",
+            receipt.engine
+        ));
+    }
     for change in plan.changes {
         staging.apply(change)?;
     }
@@ -74,7 +87,11 @@ fn describe(receipt: &Receipt, is_repeated: bool) -> Result<Undone<'_>> {
         let Some(registration) = &edit.registration else { continue };
         let before = registration.format.parse(&text_of(edit.before.as_ref()))?;
         let after = registration.format.parse(&text_of(edit.after.as_ref()))?;
-        undone.defaults_before.extend(registration.default.get(&before).as_str().map(String::from));
+        if let Some(default) = registration.default.get(&before).as_str()
+            && !registration.runtimes.get(&before)[default].is_null()
+        {
+            undone.defaults_before.push(default.into());
+        }
         // An earlier entry that already ran gpushim is not one to bring back in a copy.
         let entry = registration.entry().get(&before);
         if !entry.is_null() && registration.program.get(entry) != options.program {

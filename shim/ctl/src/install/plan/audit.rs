@@ -2,7 +2,7 @@
 
 use super::common::Options;
 use super::k3s;
-use super::layers::{default_flag, layers};
+use super::layers::{Layer, default_flag, layers};
 use super::setup::Setup;
 use crate::install::engine::Engine;
 
@@ -10,7 +10,7 @@ use crate::install::engine::Engine;
 pub fn fault(engine: Engine, options: &Options, setup: &Setup) -> Option<String> {
     let layers = layers(engine, setup, options.name);
     if engine == Engine::Docker
-        && layers.iter().any(|layer| layer.default() == Some(options.name))
+        && layers.iter().any(|layer| layer.default().is_some())
         && let Some(flag) = default_flag(engine, &setup.launch)
     {
         return Some(format!("dockerd will not start with both {flag} and a default in its file"));
@@ -25,6 +25,15 @@ pub fn fault(engine: Engine, options: &Options, setup: &Setup) -> Option<String>
     };
     let path = definer.or(counting.last())?.file.path.display();
     (!is_in_effect).then(|| format!("{path} overrides the runtime {}", options.name))
+}
+
+/// The program of the default runtime, if the engine's files name both.
+pub fn default_program(engine: Engine, setup: &Setup) -> Option<String> {
+    let any_name = layers(engine, setup, "");
+    let name = any_name.iter().rev().filter(|layer| layer.counts).find_map(Layer::default)?;
+    let layers = layers(engine, setup, name);
+    let mut counting = layers.iter().rev().filter(|layer| layer.counts);
+    counting.find_map(|layer| layer.program().as_str().filter(|p| !p.is_empty()).map(String::from))
 }
 
 /// If the install made gpushim the default runtime and it no longer is, says why.

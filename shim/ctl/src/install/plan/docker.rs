@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use gpushim_core::container::toolkit::HOOK_NAME;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::common::{Options, Plan};
-use super::layers::layers;
+use super::layers::{Layer, default_flag, layers};
 use super::setup::Setup;
 use crate::install::change::Change;
 use crate::install::content::Content;
@@ -44,7 +44,18 @@ pub fn plan(options: &Options, setup: &Setup, facts: &Facts) -> Result<Plan> {
     // Docker refuses a runtime that has both a path and a shim, so the shim's keys are removed.
     let entry = json!({ "path": options.program, "runtimeType": null, "options": null });
     let layers = layers(Engine::Docker, setup, options.name);
-    let register = |layer| options.register(layer, &entry, Vec::new());
+    let mut settings = Vec::new();
+    if let Some(flag) = default_flag(Engine::Docker, &setup.launch)
+        && let Some(Layer { registration, .. }) = layers.iter().find(|l| l.default().is_some())
+    {
+        ensure!(
+            flag.value == options.name,
+            "dockerd will not start with both {flag} and this file's default-runtime; {}",
+            flag.removal()
+        );
+        settings.push((registration.default.clone(), Value::Null));
+    }
+    let register = |layer| options.register(layer, &entry, settings.clone());
     let mut changes: Vec<_> = options.targets(&layers).map(register).collect();
     let mut notes = vec![format!(
         "Use it with: docker run --runtime {} --annotation gpushim/gpus=0 IMAGE",

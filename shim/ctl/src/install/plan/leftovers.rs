@@ -18,7 +18,7 @@ pub struct Undone<'a> {
     /// The runtime's entry as the install found it, and as it left it.
     pub entry_before: Value,
     pub entry_after: Value,
-    /// The default runtimes that the edited files named before the install.
+    /// The default runtimes that the edited files both named and defined before the install.
     pub defaults_before: Vec<String>,
     /// Whether an install of the same name follows this one.
     pub is_repeated: bool,
@@ -38,8 +38,7 @@ pub fn plan(undone: &Undone, setup: &Setup) -> Result<Plan> {
         if is_copy(layer) { !undone.entry_before.is_null() } else { !layer.entry().is_null() }
     };
     let stays_defined = undone.is_repeated
-        || ["runc", "crun"].contains(&name)
-        || runtime_flag(engine, &setup.launch, name).is_some()
+        || needs_no_entry(engine, setup, name)
         || layers.iter().any(|layer| layer.counts && keeps_entry(layer));
     if let Some(flag) = default_flag(engine, &setup.launch)
         && flag.value == name
@@ -57,6 +56,8 @@ pub fn plan(undone: &Undone, setup: &Setup) -> Result<Plan> {
         let mut settings = if is_copy(layer) { restore_entry(undone, layer) } else { Vec::new() };
         if layer.default() == Some(name) && (!stays_defined || (default && is_copy(layer))) {
             settings.push((registration.default.clone(), earlier_default(undone, layer)));
+        } else if layer.default().is_some_and(|default| has_gone(undone, default, setup)) {
+            settings.push((registration.default.clone(), Value::Null));
         }
         let runs_gpushim = layer.program() == program || layer.program()[0] == program;
         if runs_gpushim && !is_copy(layer) && !undone.is_shared {
@@ -71,6 +72,17 @@ pub fn plan(undone: &Undone, setup: &Setup) -> Result<Plan> {
         }
     }
     Ok(plan)
+}
+
+fn needs_no_entry(engine: Engine, setup: &Setup, name: &str) -> bool {
+    ["runc", "crun"].contains(&name) || runtime_flag(engine, &setup.launch, name).is_some()
+}
+
+/// Whether `name` was the default before the install, and its entry has been removed since.
+fn has_gone(undone: &Undone, name: &str, setup: &Setup) -> bool {
+    undone.defaults_before.iter().any(|default| default == name)
+        && !needs_no_entry(undone.engine, setup, name)
+        && layers(undone.engine, setup, name).iter().all(|layer| layer.entry().is_null())
 }
 
 fn restore_entry(undone: &Undone, layer: &Layer) -> Vec<Setting> {

@@ -5,7 +5,7 @@ use std::str::Chars;
 
 /// The assignments in `text`, in order.
 pub fn parse(text: &str) -> Vec<(String, String)> {
-    let text = text.replace("\r\n", "\n");
+    let text = with_line_feeds(text);
     let mut chars = text.chars().peekable();
     let mut assignments = Vec::new();
     while let Some(first) = chars.find(|c| !c.is_whitespace()) {
@@ -19,6 +19,11 @@ pub fn parse(text: &str) -> Vec<(String, String)> {
         }
     }
     assignments
+}
+
+/// systemd ends a line at a carriage return too.
+pub fn with_line_feeds(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// Quotes count only before the first unquoted character. A quoted value can span lines.
@@ -53,6 +58,7 @@ mod tests {
             ("A=\"--x \\\n--y \\\"z\\\"\"", "--x --y \"z\""),
             ("A='--x\n--y'\n", "--x\n--y"),
             ("A=--x \\\n--y=\"z\"\n", "--x --y=\"z\""),
+            ("# no\rA=--x\r", "--x"),
             ("no assignment\nA=", ""),
         ] {
             assert_eq!(parse(text), [("A".into(), expected.into())], "{text:?}");

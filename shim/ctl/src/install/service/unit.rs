@@ -108,6 +108,7 @@ impl Unit {
 
 /// The lines without comments, and with each line that ends in a backslash joined to the next.
 fn logical_lines(text: &str) -> Vec<String> {
+    let text = env_file::with_line_feeds(text);
     let lines = text.trim_start_matches('\u{feff}').lines();
     let mut joined = String::new();
     for line in lines.filter(|line| !line.trim_start().starts_with(['#', ';'])) {
@@ -183,7 +184,7 @@ mod tests {
             gap in select(vec![" ", "\t", " \\\n", "\\\n; no\n  "]),
             separator in select(vec![" ", "=", " \\\n"]),
             quote in select(vec!["", "'", "\""]),
-            line_end in select(vec!["\n", "\r\n"]),
+            line_end in select(vec!["\n", "\r\n", "\r"]),
         ) {
             let command = format!("-/bin/d{gap}--flag{separator}{quote}{value}{quote}{gap}-D");
             let text = format!("{mark}[Service]{space}\n{space}ExecStart{space}={space}{command}");
