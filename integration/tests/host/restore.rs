@@ -180,9 +180,10 @@ fn podman_restores_in_place_and_from_an_archive() {
         podman::install(&job_image()?, None)?;
         run("gpushimctl install podman")?;
         run("gpushimctl generate")?;
-        for (runtime, request) in
-            [("gpushim", "--annotation gpushim/gpus=2"), ("runc", "--device gpushim.io/gpu=2")]
-        {
+        for (runtime, request) in [
+            ("gpushim", "--annotation gpushim/gpus=2 --annotation gpushim/peers=all"),
+            ("runc", "--device gpushim.io/gpu=2"),
+        ] {
             let podman = |words: &str| podman(None, &format!("--runtime {runtime} {words}"));
             let look =
                 || podman("exec job sh -ec").arg(LOOK.replace(" /etc/nvidia/*/*", "")).succeed();
@@ -194,11 +195,19 @@ fn podman_restores_in_place_and_from_an_archive() {
             assert_eq!(look()?, before);
 
             if runtime == "gpushim" {
-                podman(&format!("container checkpoint --export {SCRATCH}/job.tar job"))
+                let archive = format!("{SCRATCH}/job.tar");
+                podman(&format!("container checkpoint --leave-running --export {archive} job"))
                     .succeed()?;
-                podman("rm job").succeed()?;
-                podman(&format!("container restore --import {SCRATCH}/job.tar")).succeed()?;
                 assert_eq!(look()?, before);
+                podman("rm --force --time 0 job").succeed()?;
+                podman(&format!("container restore --import {archive} --name job")).succeed()?;
+                assert_eq!(look()?, before);
+                // The imported container can also start afresh.
+                podman("restart --time 0 job").succeed()?;
+                assert_eq!(
+                    podman("exec job probe").succeed()?.parse::<Report>()?.cuda,
+                    uuids(Pairs4, &[2])
+                );
             }
             podman("rm --force --time 0 job").succeed()?;
         }

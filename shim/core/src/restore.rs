@@ -11,7 +11,26 @@ use crate::wire::checkpoint::{MountedDriver, Resources};
 use crate::wire::driver::SOCKETS;
 
 pub fn resources_of(plan: &Plan) -> Resources {
-    let Plan { gpus, peers, rdma, edits, driver, interfaces, memlock, shm_size, .. } = plan;
+    let Plan {
+        gpus,
+        peers,
+        rdma,
+        edits,
+        driver,
+        interfaces,
+        memlock,
+        shm_size,
+        // This follows from the GPUs and the peers.
+        visibility: _,
+        // CRIU restores each process's own environment.
+        unset: _,
+        // These concern hooks that only a `create` runs.
+        drops_toolkit_hook: _,
+        stands_in_for: _,
+        // These do not change the container.
+        preparation: _,
+        decisions: _,
+    } = plan;
     let nodes = edits.device_nodes.iter();
     Resources {
         driver: driver.as_ref().map(|driver| MountedDriver {

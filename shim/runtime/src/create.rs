@@ -16,6 +16,7 @@ use gpushim_core::wire::backup;
 use gpushim_core::wire::state::{self, ContainerState};
 use gpushim_host::bundle::{Bundle, read_config};
 use gpushim_host::bundle_lock::BundleLock;
+use gpushim_host::inject::restore::add_to_image;
 use gpushim_host::inject::shared_root;
 use gpushim_host::log::{self, PassOver};
 use gpushim_host::runtime::Runtime;
@@ -56,12 +57,15 @@ pub fn edit_bundle(
 
     let plan = resolve::prepare_and_plan(&start)?;
     if let Some(image_dir) = image_dir {
-        restore::prepare(image_dir, &plan, &bundle.container)?;
+        restore::check(image_dir, &plan)?;
     }
     if plan.changes_nothing() {
         bundle.restore(&mut lock)?;
     } else {
         write_plan(&plan, &bundle, &mut lock, args.id, line, runtime, existing)?;
+    }
+    if let (Some(_), Some(driver)) = (image_dir, &plan.driver) {
+        add_to_image(&bundle.container.root, driver)?;
     }
     lock.leave_claim()?;
     log::decisions(&plan.decisions);

@@ -3,13 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use gpushim_core::container::Container;
+use gpushim_core::container::engine;
 use gpushim_core::plan::Plan;
 use gpushim_core::restore::{check_restorable, check_unchanged, resources_of};
 use gpushim_core::wire::checkpoint::{FILE_NAME, Resources};
+use gpushim_core::wire::state::ContainerState;
+use gpushim_host::bundle::Bundle;
+use gpushim_host::bundle_lock::BundleLock;
+use gpushim_host::checkpoint;
 use gpushim_host::runtime::Runtime;
-use gpushim_host::runtime_state::RuntimeState;
-use gpushim_host::{checkpoint, inject};
+use gpushim_host::runtime_state::{Kind, RuntimeState};
 
 use crate::command_line::{CheckpointArgs, CommandLine};
 use crate::container_state;
@@ -37,11 +40,19 @@ pub fn note_resources(
             )
         })?;
     }
-    match state.and_then(|state| state.resources) {
-        Some(resources) => checkpoint::write(image_dir, &resources)?,
-        None => checkpoint::remove(image_dir),
+    let Some(ContainerState { resources: Some(resources), config, .. }) = state else {
+        checkpoint::remove(image_dir);
+        return Ok(());
+    };
+    checkpoint::write(image_dir, &resources)?;
+    // Podman exports `config.json` without its backup, and keeps an imported one as the container's own
+    // for good. The runtime has its own copy of the edit by now.
+    match config.parent() {
+        Some(dir) if engine::made_bundle(dir) => {
+            Bundle::open(dir)?.restore(&mut BundleLock::default())
+        }
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// The directory that the runtime will restore from. It enters the bundle before it opens a relative
@@ -49,13 +60,13 @@ pub fn note_resources(
 pub fn image_dir(given: Option<&Path>, bundle_dir: &Path, runtime: &Runtime) -> PathBuf {
     match given {
         Some(dir) => bundle_dir.join(dir),
-        None if runtime.0.ends_with("crun") => bundle_dir.join(DEFAULT_IMAGE_DIR),
+        None if runtime.kind() == Some(Kind::Crun) => bundle_dir.join(DEFAULT_IMAGE_DIR),
         None => DEFAULT_IMAGE_DIR.into(),
     }
 }
 
-/// Checks the new `plan` against the checkpoint, and readies the image for CRIU.
-pub fn prepare(image_dir: &Path, plan: &Plan, container: &Container) -> Result<()> {
+/// Fails unless the new `plan` gives the container what it had at its checkpoint.
+pub fn check(image_dir: &Path, plan: &Plan) -> Result<()> {
     let now = if plan.changes_nothing() { Resources::default() } else { resources_of(plan) };
     let checked = match checkpoint::read(image_dir)? {
         Some(then) => check_unchanged(&then, &now),
@@ -70,7 +81,5 @@ pub fn prepare(image_dir: &Path, plan: &Plan, container: &Container) -> Result<(
             "this container cannot be restored, as {reason}; restore it with what it had at its \
              checkpoint, or start a new one"
         )
-    })?;
-    let Some(driver) = &plan.driver else { return Ok(()) };
-    inject::restore::add_to_image(&container.root, driver)
+    })
 }

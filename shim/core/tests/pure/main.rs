@@ -9,6 +9,7 @@ mod pods;
 mod pool;
 mod rdma;
 mod roots;
+mod restore;
 mod support;
 mod toolkit_hooks;
 mod warnings;

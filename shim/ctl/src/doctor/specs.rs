@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 use gpushim_cdi::{QualifiedName, Spec, SpecFile};
 use gpushim_config::Config;
 use gpushim_core::facts::gpu::Driver;
-use gpushim_core::wire::hook::{Hook, calls_gpushim};
+use gpushim_core::wire::hook::Hook;
 use gpushim_core::wire::spec::{apptainer_libraries, is_generated};
 use gpushim_host::probe::specs::{expected_nodes, fit_to_host};
 use gpushim_host::probe::{Pending, spec_files};
-use serde_json::from_str;
 
 use super::finding::{Finding, problems_or_ok};
 use super::hooks;
@@ -85,8 +84,8 @@ fn why_stale(file: &SpecFile, driver: Option<&Driver>, config: &Config) -> Optio
 fn why_driver_is_stale(spec: &Spec, driver: Option<&Driver>) -> Option<String> {
     let edits = &spec.container_edits;
     let mut libraries: Vec<PathBuf> = apptainer_libraries(spec).map(PathBuf::from).collect();
-    for hook in edits.hooks.iter().filter(|hook| calls_gpushim(hook)) {
-        if let Some(Ok(Hook::Driver { mount, .. })) = hook.args.last().map(|arg| from_str(arg)) {
+    for hook in &edits.hooks {
+        if let Some(Hook::Driver { mount, .. }) = Hook::in_arguments(&hook.args) {
             libraries.extend(mount.files.libraries().map(|(dir, library)| dir.join(&library.0)));
         }
     }

@@ -11,12 +11,14 @@ use gpushim_core::wire::driver::DriverMount;
 use nix::sys::stat::{Mode, umask};
 
 use super::fill::fill;
+use super::shared_root;
 use crate::state;
 use crate::system::files::create_dir;
 use crate::system::replace::temporary_files;
 use crate::system::rootfs::Root;
 
 pub fn add_to_image(root: &Path, driver: &DriverMount) -> Result<()> {
+    let _lock = shared_root::lock_for_start(root, driver);
     let image = Root::open(root).with_context(|| format!("cannot open {}", root.display()))?;
     // These links are in the container's /dev, which CRIU restores.
     let driver = DriverMount { dri_links: Vec::new(), ..driver.clone() };
