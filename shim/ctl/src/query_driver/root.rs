@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use gpushim_host::log::PassOver;
-use gpushim_host::system::root_only;
 use gpushim_host::system::rootfs::{Root, path_of};
+use gpushim_host::system::trust;
 
 pub struct DriverRoot {
     pub path: PathBuf,
@@ -68,7 +68,7 @@ impl DriverRoot {
     /// nothing but a driver, and was trusted as a whole when it was chosen.
     pub fn check_trust(&self, candidate: &Candidate) -> Result<()> {
         if candidate.is_guess && self.is_host() {
-            root_only::check(&self.path, &candidate.path)?;
+            trust::check_root_only(&self.path, &candidate.path)?;
         }
         Ok(())
     }

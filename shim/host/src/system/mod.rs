@@ -9,6 +9,6 @@ pub mod privileges;
 pub mod process;
 pub mod programs;
 pub mod replace;
-pub mod root_only;
 pub mod rootfs;
 pub mod subprocess;
+pub mod trust;

@@ -8,7 +8,7 @@ use gpushim_config::Config;
 
 use super::procfs;
 use crate::log::PassOver;
-use crate::system::root_only;
+use crate::system::trust;
 
 const HOST: &str = "/";
 /// The GPU Operator's driver container mounts its root here once it has loaded the module.
@@ -30,12 +30,12 @@ pub fn operator_has_driver() -> Result<bool> {
         return Ok(false);
     };
     let operator = Path::new(OPERATOR);
-    root_only::check(Path::new(HOST), operator)?;
-    root_only::check(operator, &nvml)?;
+    trust::check_root_only(Path::new(HOST), operator)?;
+    trust::check_root_only(operator, &nvml)?;
     // Root runs module loaders from these directories, and takes device nodes from the last.
     for dir in ["usr/bin", "usr/sbin", "sbin", "dev"] {
         if operator.join(dir).exists() {
-            root_only::check(operator, Path::new(dir))?;
+            trust::check_root_only(operator, Path::new(dir))?;
         }
     }
     Ok(true)
