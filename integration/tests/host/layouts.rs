@@ -91,7 +91,7 @@ fn the_loaded_driver_in_usr_local_nvidia_wins_over_one_left_in_usr() {
 }
 
 #[test]
-fn a_prefix_that_another_user_can_change_is_used_only_if_driver_root_names_it() {
+fn a_prefix_that_another_user_can_change_is_not_used() {
     on_host(Plain, || {
         install_in("/opt/gpu", driver::VERSION)?;
         link("/opt/gpu", "/opt/links/current")?;
@@ -111,6 +111,8 @@ fn a_prefix_that_another_user_can_change_is_used_only_if_driver_root_names_it() 
         }
         run("chown -R 1000 /opt/gpu")?;
         configure("driver_root = '/opt/gpu'")?;
+        assert_refused(&asking("gpus=1")?, "/opt/gpu does not belong to root")?;
+        run("chown -R 0 /opt/gpu")?;
         assert_whole_driver()
     });
 }

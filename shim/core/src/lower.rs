@@ -14,7 +14,7 @@ use crate::container::{Container, kubernetes};
 use crate::plan::{Plan, toolkit_hooks};
 use crate::wire::driver::{DriverMount, RootWrites};
 use crate::wire::hash::stable_hash;
-use crate::wire::hook::{Hook, Layer};
+use crate::wire::hook::{Hook, LateBind, Layer};
 use crate::wire::state::{StateLocation, Visibility};
 use crate::wire::toolkit_hook::{self, Task};
 
@@ -59,6 +59,7 @@ pub fn lower(plan: &Plan, target: Target) -> Result<Adjustments> {
         edits,
         driver,
         interfaces,
+        replaceable_sources,
         memlock,
         shm_size,
         visibility,
@@ -92,6 +93,7 @@ pub fn lower(plan: &Plan, target: Target) -> Result<Adjustments> {
         return Ok(adjustments);
     };
     stand_in(&mut adjustments, stands_in_for, container, program);
+    bind_from_hook(&mut adjustments.edits, replaceable_sources, container, program)?;
     let hooks = &mut adjustments.edits.hooks;
     if !interfaces.is_empty() {
         let (interfaces, owner) = (interfaces.clone(), namespace_owner(container));
@@ -146,6 +148,30 @@ fn add_driver(adjustments: &mut Adjustments, mount: DriverMount, target: Target)
     };
     adjustments.edits.mounts.push(directory);
     adjustments.edits.hooks.push(hook.to_cdi(program)?);
+    Ok(())
+}
+
+/// A runtime would follow a link that another user has put at one of `sources`. It therefore mounts
+/// only an empty tmpfs, which a hook covers with the source.
+fn bind_from_hook(
+    edits: &mut ContainerEdits,
+    sources: &[PathBuf],
+    container: &Container,
+    program: &Path,
+) -> Result<()> {
+    let mut binds = Vec::new();
+    for mount in edits.mounts.iter_mut().filter(|mount| sources.contains(&mount.host_path)) {
+        binds.push(LateBind {
+            source: std::mem::replace(&mut mount.host_path, "tmpfs".into()),
+            destination: mount.container_path.clone(),
+            read_only: mount.options.iter().any(|option| option == "ro"),
+        });
+        mount.fs_type = Some("tmpfs".into());
+        mount.options = vec!["size=4k".into()];
+    }
+    if !binds.is_empty() {
+        edits.hooks.push(Hook::Bind { root: container.root.clone(), binds }.to_cdi(program)?);
+    }
     Ok(())
 }
 

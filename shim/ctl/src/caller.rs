@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use gpushim_host::system::privileges::in_user_namespace;
-use gpushim_host::system::programs::programs_in;
+use gpushim_host::system::programs::trusted_program_in;
 
 /// Whether the caller is root on the host, and not merely in a user namespace.
 pub fn is_root() -> bool {
@@ -16,7 +16,7 @@ pub fn is_root() -> bool {
 pub fn on_path(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let dirs = env::split_paths(&path).chain(["/usr/local/sbin", "/usr/sbin"].map(PathBuf::from));
-    programs_in(dirs, program).next()
+    trusted_program_in(dirs, program)
 }
 
 /// The XDG base directory that `variable` names, or else `default` below the home directory.

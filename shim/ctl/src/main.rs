@@ -23,6 +23,7 @@ use clap::{CommandFactory, Parser};
 use gpushim_core::wire::inventory::QUERY_COMMAND;
 use gpushim_host::config;
 use gpushim_host::log;
+use nix::sys::stat::{Mode, umask};
 
 /// Set up gpushim, see what this host has, and see what a container gets.
 #[derive(Parser)]
@@ -100,6 +101,8 @@ fn run(command: Command) -> Result<()> {
 
 fn main() -> ExitCode {
     log::init("gpushimctl", None);
+    // Root will obey the specs and settings that are written, so their directories must be closed.
+    umask(umask(Mode::empty()) | Mode::S_IWGRP | Mode::S_IWOTH);
     // A closed pipe, as in `gpushimctl list | head`, is not a failure.
     let is_broken_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match run(Command::parse()) {

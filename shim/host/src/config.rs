@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use gpushim_config::Config;
 
 use crate::log::PassOver;
+use crate::system::trust;
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -37,6 +38,7 @@ fn path() -> PathBuf {
 
 /// Unlike `files::read`, this accepts `/dev/null` or a pipe, which `GPUSHIM_CONFIG` may name.
 fn read(path: &Path) -> io::Result<Vec<u8>> {
+    trust::check(path)?;
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_BYTES {

@@ -21,6 +21,7 @@ use crate::inject::layout;
 use crate::log::PassOver;
 use crate::system::files::{self, create_dir, names_in};
 use crate::system::replace::{Access, replace, sweep, temporary_files};
+use crate::system::trust;
 
 const DRIVERS: &str = "/var/lib/gpushim/drivers";
 const MANIFEST: &str = "manifest.json";
@@ -64,6 +65,9 @@ pub fn update(version: &str, found: &DriverFiles) -> Result<()> {
 
 /// Removes each copy that no container has mounted, except that of the version `keep`.
 pub fn remove_unused(keep: Option<&str>) {
+    if trust::check(DRIVERS.as_ref()).pass_over("the stored drivers").is_none() {
+        return;
+    }
     for version in names_in(DRIVERS) {
         if Some(&*version) != keep && !is_mounted(&version) {
             remove(&Path::new(DRIVERS).join(version));
@@ -102,6 +106,7 @@ fn is_mounted(version: &str) -> bool {
 
 /// A runtime in a user namespace must be able to reach the directory, and programs to run from it.
 fn check_usable(dir: &Path) -> Result<()> {
+    trust::check(dir)?;
     ensure!(!statvfs(dir)?.flags().contains(FsFlags::ST_NOEXEC), "{} is noexec", dir.display());
     for ancestor in dir.ancestors() {
         ensure!(
@@ -114,6 +119,8 @@ fn check_usable(dir: &Path) -> Result<()> {
 }
 
 fn fill(dir: &Path, version: &str, earlier: DriverFiles, found: &DriverFiles) -> Result<()> {
+    create_dir(DRIVERS.as_ref(), 0o755)?;
+    trust::check(DRIVERS.as_ref())?;
     let mut stored = earlier.clone();
     let mut dirs = HashSet::from([LIB_DIR, BIN_DIR, CONTAINER_DIR].map(|name| dir.join(name)));
     for dir in &dirs {

@@ -22,7 +22,7 @@ use crate::probe::nvidia::device_nodes::Majors;
 use crate::probe::nvidia::discovery;
 use crate::probe::nvidia::modules::{find_loader, modeset_marker};
 use crate::system::files::create_dir;
-use crate::system::replace::temporary_files;
+use crate::system::replace::{Access, replace, temporary_files};
 use crate::system::subprocess;
 
 const MODPROBE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -57,7 +57,7 @@ pub fn inventory(vendor: Vendor, config: &Config) -> Result<Inventory> {
 /// runc names a device to systemd by its link in `/dev/char`, and udev makes none for NVIDIA's device
 /// nodes. Without the link, the container loses the device at the next `systemctl daemon-reload`.
 pub fn link_for_systemd(nodes: &[DeviceNode]) {
-    fs::create_dir_all("/dev/char").pass_over("cannot make /dev/char");
+    create_dir("/dev/char".as_ref(), 0o755).pass_over("cannot make /dev/char");
     for node in nodes {
         if node.node_type == Some(NodeType::Char) && node.on_host().exists() {
             let link = format!("/dev/char/{}:{}", node.major, node.minor);
@@ -74,7 +74,7 @@ fn carry_out(step: &Preparation, config: &Config) -> Result<()> {
             // The marker comes last, or a start that runs meanwhile would go ahead without the module.
             let marker = modeset_marker()?;
             create_dir(&marker.with_file_name(""), 0o755)?;
-            Ok(fs::write(marker, "")?)
+            Ok(replace(&marker, &[], Access::PRIVATE)?)
         }
         Preparation::CreateDeviceNode(wanted) => create_or_load(wanted, config),
         Preparation::StoreDriver => discovery::store_driver(config),

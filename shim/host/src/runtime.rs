@@ -17,7 +17,7 @@ use crate::log::PassOver;
 use crate::runtime_state::Kind;
 use crate::system::files::is_same_file;
 use crate::system::programs::programs_in;
-use crate::system::subprocess;
+use crate::system::{subprocess, trust};
 
 /// These are searched before PATH. Podman calls `delete` with no PATH, and that call must reach the
 /// same runtime as `create` did.
@@ -39,9 +39,12 @@ impl Runtime {
 
         let path = env::var_os("PATH").unwrap_or_default();
         let dirs = || SYSTEM_DIRS.iter().map(PathBuf::from).chain(env::split_paths(&path));
-        let mut programs = names.iter().flat_map(|name| programs_in(dirs(), name));
+        let programs = || names.iter().flat_map(|name| programs_in(dirs(), name));
         // If `runc` is a link to gpushim, running it would loop for ever.
-        programs.find(|path| !is_same_file(path, "/proc/self/exe")).map(Self).with_context(|| {
+        let programs = || programs().filter(|path| !is_same_file(path, "/proc/self/exe"));
+        // One that another user can replace serves only the containers that gpushim leaves alone.
+        let trusted = programs().find(|path| trust::check(path).pass_over("a runtime").is_some());
+        trusted.or_else(|| programs().next()).map(Self).with_context(|| {
             format!(
                 "found no low-level runtime (looked for {}); install it, or set `runtimes` in {}",
                 words::join(names.iter().map(|name| name.display()), ", "),
@@ -72,8 +75,9 @@ impl Runtime {
         Kind::of_program(&self.0)
     }
 
-    /// Fails for edits that this runtime would silently ignore.
+    /// Fails for edits that this runtime would silently ignore, or if it cannot be trusted with any.
     pub fn check_supports(&self, edits: &ContainerEdits) -> Result<()> {
+        trust::check(&self.0).with_context(|| format!("cannot trust {}", self.0.display()))?;
         ensure!(
             edits.net_devices.is_empty() || self.supports_net_devices(),
             "a CDI device moves an interface (netDevices), which {} would ignore; use runc 1.4 or \

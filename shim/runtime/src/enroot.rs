@@ -52,7 +52,7 @@ pub fn run() -> Result<()> {
     if !plan.changes_nothing() {
         let EnrootChanges { mut fstab, environ, driver, memlock } =
             render(lower(&plan, Target::Enroot)?, &container, &environ, Path::is_dir)?;
-        fs::create_dir(&staging).with_context(|| format!("cannot make {}", staging.display()))?;
+        files::create_dir(&staging, 0o755)?;
         if let Some(driver) = driver {
             inject::enroot::install(&root, &staging, &driver, &mut fstab)?;
         }

@@ -12,4 +12,4 @@ pub mod root;
 pub mod specs;
 pub mod topology;
 
-pub use self::model::{Facts, GpuFacts, MpsDaemon, UNLIMITED_MEMLOCK};
+pub use self::model::{Facts, GpuFacts, MpsDaemon, MpsDir, UNLIMITED_MEMLOCK};

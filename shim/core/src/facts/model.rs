@@ -53,6 +53,16 @@ pub struct MpsDaemon {
     pub uid: u32,
     /// The container's `/dev/shm` is already the daemon's.
     pub shares_shm: bool,
+    pub pipe_dir: MpsDir,
+    pub shm_dir: MpsDir,
+}
+
+#[derive(Clone, Debug)]
+pub struct MpsDir {
+    /// The configured path, without symbolic links.
+    pub path: PathBuf,
+    /// Another user could put a link in its place.
+    pub is_replaceable: bool,
 }
 
 impl Facts {

@@ -11,7 +11,7 @@ use super::pci::PciPath;
 use super::rdma::Fabric;
 
 pub struct Topology {
-    file: PathBuf,
+    pub file: PathBuf,
     gpus: Vec<PciPath>,
     nics: Vec<PciPath>,
 }

@@ -23,6 +23,8 @@ pub struct Plan {
     pub edits: ContainerEdits,
     pub driver: Option<DriverMount>,
     pub interfaces: Vec<Attachment>,
+    /// The sources of those mounts in `edits` that another user could replace with a link.
+    pub replaceable_sources: Vec<PathBuf>,
     pub memlock: Option<u64>,
     /// The `size` option for `/dev/shm`.
     pub shm_size: Option<String>,
@@ -49,6 +51,7 @@ impl Plan {
             edits,
             driver,
             interfaces,
+            replaceable_sources: _,
             memlock,
             shm_size,
             visibility,

@@ -1,11 +1,13 @@
 //! Making the container a client of the host's MPS daemon.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use gpushim_cdi::Mount;
 
 use super::draft::Draft;
 use crate::container::{Container, kubernetes};
-use crate::facts::MpsDaemon;
+use crate::facts::{MpsDaemon, MpsDir};
 
 pub const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
 
@@ -33,13 +35,20 @@ pub fn add(draft: &mut Draft, daemon: Option<&MpsDaemon>) -> Result<()> {
              mount the daemon's, or share none",
             shm_dir.display()
         );
-        draft.plan.edits.mounts.push(Mount::bind(shm_dir, "/dev/shm", "rw"));
+        bind(draft, &daemon.shm_dir, "/dev/shm".as_ref(), "rw");
     }
     // A client can connect to a socket on a read-only mount.
-    draft.plan.edits.mounts.push(Mount::bind(pipe_dir, pipe_dir, "ro"));
+    bind(draft, &daemon.pipe_dir, pipe_dir, "ro");
     draft.set_env(PIPE_VARIABLE, &pipe_dir.to_string_lossy(), &asked.origin);
     draft.note("/dev/shm", format!("the MPS daemon's, from {}", shm_dir.display()));
     Ok(())
+}
+
+fn bind(draft: &mut Draft, dir: &MpsDir, destination: &Path, access: &str) {
+    draft.plan.edits.mounts.push(Mount::bind(&dir.path, destination, access));
+    if dir.is_replaceable {
+        draft.plan.replaceable_sources.push(dir.path.clone());
+    }
 }
 
 /// Whether `/dev/shm` is a bind mount that the user asked for. By default Docker mounts a tmpfs there,

@@ -29,6 +29,8 @@ pub enum Hook {
     /// The same, with the `DriverMount` in `DRIVER_FIELD` of the file `config`. runc encodes and
     /// decodes a hook's arguments many times, and a list of the driver's files there costs 1 ms.
     DriverInBundle { root: PathBuf, config: PathBuf },
+    /// Mounts host directories below `root`, and follows no link to find them.
+    Bind { root: PathBuf, binds: Vec<LateBind> },
     /// Attaches host interfaces to the container's network namespace.
     Attach {
         #[serde(rename = "records")]
@@ -52,6 +54,15 @@ pub enum Hook {
     },
 }
 
+/// A bind mount that is not left to the runtime, because another user could replace its source.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LateBind {
+    pub source: PathBuf,
+    pub destination: PathBuf,
+    pub read_only: bool,
+}
+
 /// A container's root filesystem from which the driver is to be removed after the container stops.
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -72,6 +83,7 @@ impl Hook {
     pub fn to_cdi(&self, program: &Path) -> Result<gpushim_cdi::Hook> {
         let hook_name = match self {
             Self::Driver { .. } | Self::DriverInBundle { .. } => HookStage::CreateContainer,
+            Self::Bind { .. } => HookStage::CreateContainer,
             Self::Attach { .. } => HookStage::CreateRuntime,
             Self::Release { .. } => HookStage::Poststop,
         };

@@ -15,6 +15,7 @@ mod rdma;
 mod software;
 mod specs;
 mod toolkit_config;
+mod trust;
 
 use std::path::PathBuf;
 use std::thread;
@@ -82,6 +83,7 @@ fn check_all(image: Option<&Root>) -> Vec<Finding> {
         let mut findings = vec![config_finding, software::kernel()];
         findings.extend(runtime.join().ok());
         findings.extend(podman.join().ok().flatten());
+        findings.extend(trust::check(&config));
         findings.extend(engines);
         findings.extend(devices);
         findings

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use gpushim_core::wire::hash::stable_hash;
 use gpushim_host::log::PassOver;
 use gpushim_host::system::files::names_in;
+use gpushim_host::system::trust;
 
 use super::content::Content;
 use super::disk;
@@ -36,7 +37,8 @@ fn path_for(engine: Engine, config: &Path) -> Result<PathBuf> {
 }
 
 fn read(path: &Path) -> Result<Receipt> {
-    let read = || Receipt::parse(&fs::read(path)?);
+    // A receipt says which files `uninstall` overwrites, and with what.
+    let read = || Receipt::parse(&trust::check(path).and_then(|()| fs::read(path))?);
     read().with_context(|| Unreadable(path.into()))
 }
 

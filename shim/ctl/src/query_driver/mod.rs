@@ -18,6 +18,7 @@ use gpushim_core::wire::inventory::Discovery;
 use gpushim_host::driver_store;
 use gpushim_host::log::PassOver;
 use gpushim_host::probe::nvidia::procfs;
+use gpushim_host::system::trust;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use tracing::debug;
@@ -59,6 +60,7 @@ pub fn run(driver_root: &Path) -> Result<Discovery> {
 }
 
 fn load_nvml(library: &Path) -> Result<Nvml> {
+    trust::check(library).with_context(|| format!("cannot trust {}", library.display()))?;
     debug!("loading NVML from {}", library.display());
     Nvml::builder().lib_path(library.as_os_str()).init().map_err(|error| match error {
         NvmlError::LibRmVersionMismatch => anyhow!(

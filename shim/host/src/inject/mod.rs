@@ -9,6 +9,7 @@ mod editor;
 pub mod enroot;
 mod fill;
 mod hide_gpus;
+pub mod late_bind;
 pub(crate) mod layout;
 mod libraries;
 mod loader;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use gpushim_config::Config;
 use gpushim_core::policy::kubelet::{PluginAllocation, parse_checkpoint};
 
-use crate::system::files;
+use crate::system::{files, trust};
 
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -15,7 +15,7 @@ const MAX_BYTES: u64 = 64 << 20;
 pub fn allocations(pod_uid: &str, config: &Config) -> Result<Vec<PluginAllocation>> {
     let path = config.kubernetes.kubelet_dir.join("device-plugins/kubelet_internal_checkpoint");
     tracing::debug!("probing {} for pod {pod_uid}", path.display());
-    let read = || match files::read(&path, MAX_BYTES) {
+    let read = || match trust::check(&path).and_then(|()| files::read(&path, MAX_BYTES)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         bytes => parse_checkpoint(&bytes?, pod_uid),
     };

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use gpushim_cdi::{QualifiedName, Registry, Spec, SpecFile};
 use memchr::memmem;
 
-use crate::system::files;
+use crate::system::{files, trust};
 
 const MAX_SPEC_BYTES: u64 = 16 << 20;
 
@@ -78,5 +78,6 @@ fn read_spec(path: &Path, is_wanted: impl Fn(&[u8]) -> bool, parse: Parse) -> Re
         path.extension().is_some_and(|extension| extension == "json" || extension == "yaml"),
         "only names that end in .json or .yaml are read; rename it"
     );
+    trust::check(path)?;
     parse(path, &bytes).map(Some)
 }

@@ -10,7 +10,7 @@ use gpushim_core::vendor::Vendor;
 use super::pending::Pending;
 use super::{gpus, spec_cache, spec_files};
 use crate::log::PassOver;
-use crate::system::device_node;
+use crate::system::{device_node, trust};
 
 pub(super) fn read(request: &Request, config: &Config, pending: &Pending) -> Result<SpecDevices> {
     if request.cdi.is_empty() {
@@ -71,6 +71,10 @@ pub fn fit_to_host(
             device_node::complete(node)?;
             host_paths.push(node.on_host());
         }
+    }
+    // A missing program is either replaced by gpushim or reported by the runtime.
+    for hook in edits.hooks.iter().filter(|hook| hook.path.exists()) {
+        trust::check(&hook.path).context("another user can replace a hook")?;
     }
     // CDI lets a spec describe a device node that the host lacks. But a GPU vendor's spec is a snapshot
     // of the host, so a missing path means that it is stale, and its numbers may be another device's.

@@ -9,6 +9,7 @@ use gpushim_core::facts::topology::Topology;
 
 use crate::log::PassOver;
 use crate::system::files::{self, attribute, names_in};
+use crate::system::trust;
 
 /// Where the images of Azure and AWS, and NVIDIA's topology daemon, keep topology files.
 const DIRS: [&str; 4] = [
@@ -26,7 +27,7 @@ pub fn find(fabric: &Fabric, config: &Config) -> Result<Option<Topology>> {
         return Ok(None);
     }
     if let Some(file) = &config.rdma.topology {
-        return read(file).map(Some);
+        return read(file).and_then(trusted).map(Some);
     }
     if fabric.has_shared_switch() {
         return Ok(None);
@@ -44,7 +45,15 @@ pub fn find(fabric: &Fabric, config: &Config) -> Result<Option<Topology>> {
     if let (None, Some(error)) = (&best, error) {
         tracing::warn!("an RDMA device may be far from its GPU: {error:#}; correct /etc/nccl.conf");
     }
-    Ok(best)
+    best.map(trusted).transpose()
+}
+
+/// The file will be mounted into the container.
+fn trusted(topology: Topology) -> Result<Topology> {
+    let file = &topology.file;
+    trust::check(file)
+        .with_context(|| format!("cannot trust the topology file {}", file.display()))?;
+    Ok(topology)
 }
 
 fn named_in_nccl_conf() -> Option<PathBuf> {

@@ -4,6 +4,9 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::trust;
+use crate::log::PassOver;
+
 /// Where the running program is installed, even if an upgrade has just replaced the file.
 pub fn current_program() -> io::Result<PathBuf> {
     let path = std::env::current_exe()?;
@@ -14,6 +17,14 @@ pub fn current_program() -> io::Result<PathBuf> {
 /// `gpushim` and `gpushimctl` are always installed in one directory, and find each other there.
 pub fn sibling_program(name: &str) -> io::Result<PathBuf> {
     Ok(current_program()?.with_file_name(name))
+}
+
+/// The first executable file called `name` in `dirs` that no other user can replace.
+pub fn trusted_program_in(
+    dirs: impl IntoIterator<Item = PathBuf>,
+    name: impl AsRef<Path>,
+) -> Option<PathBuf> {
+    programs_in(dirs, name).find(|path| trust::check(path).pass_over(path.display()).is_some())
 }
 
 /// Each executable file called `name` in `dirs`. A relative directory is skipped, because engines start

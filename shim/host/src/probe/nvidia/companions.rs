@@ -9,6 +9,7 @@ use super::device_nodes::DeviceNodes;
 use super::driver_root;
 use super::procfs::capability_minor;
 use crate::system::files::names_in;
+use crate::system::trust;
 
 /// The name of both the IMEX channels' directory and their driver.
 const IMEX: &str = "nvidia-caps-imex-channels";
@@ -41,6 +42,9 @@ pub fn read(companion: &Companion, nodes: &DeviceNodes, config: &Config) -> Resu
         let bind = |path: &str| Mount::bind(root.join(&path[1..]), path, "ro");
         mounts.extend(["/run/udev", "/etc/cufile.json"].map(bind));
         mounts.retain(|mount| mount.host_path.exists());
+        for mount in &mounts {
+            trust::check(&mount.host_path)?;
+        }
     }
     Ok(ContainerEdits { device_nodes, mounts, ..ContainerEdits::default() })
 }

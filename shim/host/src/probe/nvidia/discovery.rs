@@ -22,7 +22,7 @@ use crate::log::{self, PassOver};
 use crate::system::device_node::{self, can_read};
 use crate::system::files::{self, create_dir, modified, names_in};
 use crate::system::replace::{Access, replace, sweep};
-use crate::system::{lock, programs, subprocess};
+use crate::system::{lock, programs, subprocess, trust};
 use crate::{driver_store, state};
 
 /// The cache of a complete discovery by root, which every user can read.
@@ -107,6 +107,7 @@ fn find_cached(current: &Fingerprint, dev: &Path) -> Result<Option<(PathBuf, Fou
 }
 
 fn read_if_fresh(path: &Path, current: &Fingerprint, dev: &Path) -> Result<Found> {
+    trust::check(path)?;
     let cached: CachedDiscovery = serde_json::from_slice(&files::read(path, MAX_CACHE_BYTES)?)?;
     ensure!(cached.fingerprint == *current, "the driver or its GPUs have changed");
     ensure!(cached.expires.is_none_or(|expires| SystemTime::now() < expires), "it has expired");

@@ -27,6 +27,7 @@ use super::pending::Pending;
 use super::vendor_probe::VendorProbe;
 use crate::log::PassOver;
 use crate::system::device_node::{self, can_open, can_read};
+use crate::system::trust;
 
 pub struct Nvidia;
 
@@ -108,7 +109,20 @@ impl VendorProbe for Nvidia {
 
 /// The sockets of those of the driver's daemons that are running.
 fn daemon_sockets(driver_root: &Path) -> Vec<Mount> {
-    let mount = |path: &str| Mount::bind(driver_root.join(&path[1..]), path, "ro");
-    let mounts = SOCKETS.map(mount);
-    mounts.into_iter().filter(|mount| mount.host_path.exists()).collect()
+    let mount = |socket: &str| {
+        let on_host = driver_root.join(&socket[1..]);
+        // A daemon that has an account of its own could replace its socket with a link, whose target
+        // the runtime would mount. It cannot replace its directory, so that is mounted instead.
+        for (source, destination) in on_host.ancestors().zip(Path::new(socket).ancestors()).take(2)
+        {
+            if !trust::mount_source(source).pass_over(socket)?.is_replaceable {
+                return Some(Mount::bind(source, destination, "ro"));
+            }
+        }
+        tracing::warn!(
+            "no {socket}: other users can replace its directory; check `namei -l {socket}`"
+        );
+        None
+    };
+    SOCKETS.into_iter().filter_map(mount).collect()
 }

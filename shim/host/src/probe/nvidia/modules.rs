@@ -10,13 +10,13 @@ use super::driver_root;
 use crate::log::PassOver;
 use crate::state;
 use crate::system::files::modified;
-use crate::system::programs::programs_in;
+use crate::system::programs::trusted_program_in;
 
 /// Finds `nvidia-modprobe` or `modprobe`, in the driver's root or else the host's.
 pub fn find_loader(program: &str, config: &Config) -> Option<PathBuf> {
     let roots = [driver_root::of(config), Path::new("/")];
     let dirs = roots.iter().flat_map(|root| ["usr/bin", "usr/sbin", "sbin"].map(|d| root.join(d)));
-    programs_in(dirs, program).next()
+    trusted_program_in(dirs, program)
 }
 
 /// A file whose modification time says when this caller last tried to load `nvidia-modeset`.
