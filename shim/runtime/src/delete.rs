@@ -17,7 +17,7 @@ pub fn release_pod_links(id: &str, line: &CommandLine, runtime: &Runtime) -> Res
     }
     // The runtime may still refuse to delete a sandbox that is running.
     if runtime.state(id, line.root).is_some_and(|state| state["status"] == "stopped") {
-        Ledger::open(state_dir)?.release(Some(&owner))?;
+        Ledger::open(state_dir)?.release(&owner)?;
     }
     Ok(())
 }

@@ -52,7 +52,11 @@ fn carry_out(hook: Hook) -> Result<()> {
                 &interfaces,
                 namespace.as_ref(),
                 owner.as_deref(),
+                &state.key(&id),
             )
+        }
+        Hook::Reclaim { state_dir, working } => {
+            Ledger::open(&state_dir).map(|ledger| ledger.reclaim_all(&working))
         }
         Hook::Release { state, interfaces, layer, fingerprint: _ } => {
             let id = OciState::read()?.id;
@@ -70,7 +74,7 @@ fn carry_out(hook: Hook) -> Result<()> {
             }
             if interfaces {
                 let location = &store.location;
-                Ledger::open(&location.state_dir)?.release(Some(&location.key(&id)))?;
+                Ledger::open(&location.state_dir)?.release(&location.key(&id))?;
             }
             Ok(())
         }

@@ -8,6 +8,8 @@ use ipnet::Ipv4Net;
 pub struct Network {
     pub interfaces: Vec<Interface>,
     pub namespace: Namespace,
+    /// The links that gpushim has attached to a joined namespace: each one's parent index and name.
+    pub attached: Vec<(u32, String)>,
     /// The paths of the configured IPAM plugins that are installed.
     pub plugins: Vec<PathBuf>,
     /// The caller has the privilege to make child links of the host's interfaces.

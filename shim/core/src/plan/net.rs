@@ -10,7 +10,7 @@ use super::rdma;
 use crate::facts::network::{Interface, Namespace};
 use crate::facts::rdma::LinkLayer;
 use crate::request::Asked;
-use crate::wire::link::{Attachment, child_index};
+use crate::wire::link::Attachment;
 
 const USE_HOST_NETWORK: &str = "use the host's network";
 
@@ -160,7 +160,13 @@ fn choose_one(draft: &Draft, name: &str, wanted: &Wanted, chosen: &mut Vec<Chose
         Namespace::Joined(present) => Some(present.as_slice()),
     };
     let Wanted { ref reason, is_named, is_by_default } = *wanted;
-    let attach = |present| attachment(draft, parent, child_name(parent, present, chosen), wanted);
+    let attach = |present| {
+        let name = match network.attached.iter().find(|(index, _)| *index == parent.index) {
+            Some((_, name)) => name.clone(),
+            None => child_name(parent, present, chosen),
+        };
+        attachment(draft, parent, name, wanted)
+    };
     let attachment = present.map(attach).transpose()?;
     let name = attachment.as_ref().map_or(name, |attachment| &attachment.name).to_owned();
     let is_new_link = present.is_some_and(|links| !links.iter().any(|link| link.name == name));
@@ -236,9 +242,6 @@ fn pool_for(draft: &Draft, parent: &Interface, offer: &Network, subnet: Ipv4Net)
 /// A child link keeps its parent's name if that is free in the container, and is `gsN` otherwise.
 /// `present` are the links that the container's namespace has already.
 fn child_name(parent: &Interface, present: &[Interface], chosen: &[Chosen]) -> String {
-    if let Some(attached) = present.iter().find(|link| link.index == child_index(parent.index)) {
-        return attached.name.clone();
-    }
     let is_free = |name: &String| {
         // The engine may still add an interface named ethN.
         let is_reserved = name.strip_prefix("eth").is_some_and(|n| n.parse::<u32>().is_ok());

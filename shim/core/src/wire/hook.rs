@@ -10,7 +10,7 @@ use gpushim_cdi::HookStage;
 use serde::{Deserialize, Serialize};
 
 use super::driver::DriverMount;
-use super::link::Attachment;
+use super::link::{Attachment, WorkingNetwork};
 use super::state::StateLocation;
 
 /// The first argument of a hook. It is a flag, so that it can never collide with a runtime's verb.
@@ -41,6 +41,8 @@ pub enum Hook {
         /// is unknown.
         owner: Option<String>,
     },
+    /// Frees the leases that are due. gpushim starts this itself, in the background.
+    Reclaim { state_dir: PathBuf, working: Vec<WorkingNetwork> },
     /// Removes the container's state after it stops, releases its links, and cleans its layer.
     Release {
         #[serde(rename = "records")]
@@ -85,7 +87,7 @@ impl Hook {
             Self::Driver { .. } | Self::DriverInBundle { .. } => HookStage::CreateContainer,
             Self::Bind { .. } => HookStage::CreateContainer,
             Self::Attach { .. } => HookStage::CreateRuntime,
-            Self::Release { .. } => HookStage::Poststop,
+            Self::Release { .. } | Self::Reclaim { .. } => HookStage::Poststop,
         };
         Ok(gpushim_cdi::Hook {
             hook_name,

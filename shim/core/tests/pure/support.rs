@@ -297,6 +297,7 @@ impl Scenario {
         Network {
             interfaces: (0..self.rdma_devices.len()).map(interface).collect(),
             namespace: Namespace::New,
+            attached: Vec::new(),
             plugins: vec!["/opt/cni/bin/host-local".into()],
             may_attach: true,
             docker: None,

@@ -1,23 +1,30 @@
 //! Calling a CNI IPAM plugin to take and free address leases.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use gpushim_config::Addresses;
 use gpushim_core::wire::link::{Attachment, Lease};
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::system::subprocess;
+use crate::log::PassOver;
+use crate::system::files::{discard, names_in};
+use crate::system::{lock, subprocess, trust};
 
 /// This is long because a cluster-wide plugin serves all the pods of a job one after another.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 const MAX_CONFIG_BYTES: usize = 64 << 10;
+/// An engine shows a hook's error in full, and stores it.
+const MAX_MESSAGE_CHARS: usize = 1000;
+/// Plugins keep leases by network name. With one name, several interfaces can share a range.
+const NETWORK_NAME: &str = "gpushim";
 
 /// The plugin's result.
 #[derive(Deserialize)]
@@ -46,8 +53,18 @@ struct PluginError {
     details: Option<String>,
 }
 
+/// The error of a plugin that has answered no, as opposed to one that was interrupted.
+#[derive(Debug, PartialEq)]
+pub struct Refusal(String);
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 /// Describes a lease without taking it. `data_dir` is where `host-local` is to keep its files.
-pub fn new_lease(attachment: &Attachment, container_id: String, data_dir: &Path) -> Lease {
+pub fn new_lease(attachment: &Attachment, container_id: &str, data_dir: &Path) -> Lease {
     let mut ipam = attachment.ipam.clone();
     // host-local's default directory survives a reboot, so the leases that a crash left there would
     // never be freed.
@@ -56,9 +73,8 @@ pub fn new_lease(attachment: &Attachment, container_id: String, data_dir: &Path)
     }
     Lease {
         plugin: attachment.plugin.clone(),
-        // Plugins keep leases by network name. With one name, several interfaces can share a range.
-        network: json!({ "cniVersion": "0.4.0", "name": "gpushim", "ipam": ipam }),
-        container_id,
+        network: json!({ "cniVersion": "0.4.0", "name": NETWORK_NAME, "ipam": ipam }),
+        container_id: container_id.into(),
         interface: attachment.name.clone(),
         args: attachment.args.clone(),
     }
@@ -73,8 +89,27 @@ pub fn take(lease: &Lease, namespace: &Path) -> Result<Leased> {
 }
 
 /// This also succeeds for a lease that was never taken.
-pub fn free(lease: &Lease, timeout: Duration) -> Result<()> {
+pub fn free(lease: &Lease, deadline: Instant) -> Result<()> {
+    let timeout = deadline.saturating_duration_since(Instant::now());
+    ensure!(!timeout.is_zero(), "no time is left to call {}", lease.plugin.display());
     call(lease, "DEL", Path::new(""), timeout).map(drop)
+}
+
+/// `host-local` creates a lease's file and then writes the holder into it. If it is killed in between,
+/// no call frees that address.
+pub fn remove_unfinished_leases(data_dir: &Path, deadline: Instant) {
+    let dir = data_dir.join(NETWORK_NAME);
+    let is_empty = |name: &String| dir.join(name).metadata().is_ok_and(|file| file.len() == 0);
+    let mut names = names_in(&dir);
+    names.retain(|name| name.parse::<IpAddr>().is_ok() && is_empty(name));
+    let timeout = deadline.saturating_duration_since(Instant::now());
+    if !names.is_empty()
+        && let Some(_lock) = lock::lock(&dir.join("lock"), timeout).pass_over("host-local's lock")
+    {
+        for name in names.into_iter().filter(is_empty) {
+            discard(&dir.join(name));
+        }
+    }
 }
 
 /// The DHCP daemon renews a lease from inside the namespace, which keeps the namespace alive. It also
@@ -84,6 +119,11 @@ pub fn is_dhcp(lease: &Lease) -> bool {
 }
 
 fn call(lease: &Lease, verb: &str, namespace: &Path, timeout: Duration) -> Result<Vec<u8>> {
+    let refusal = |cause: &str| {
+        let cause: String = cause.chars().take(MAX_MESSAGE_CHARS).collect();
+        Error::msg(Refusal(format!("{}: {cause}", lease.plugin.display())))
+    };
+    trust::check(&lease.plugin).map_err(|error| refusal(&format!("cannot be run: {error}")))?;
     let mut command = Command::new(&lease.plugin);
     command
         .env_clear()
@@ -96,17 +136,22 @@ fn call(lease: &Lease, verb: &str, namespace: &Path, timeout: Duration) -> Resul
         .env("CNI_NETNS", namespace)
         .env("CNI_PATH", lease.plugin.parent().unwrap_or(Path::new("/")));
     let input = serde_json::to_vec(&lease.network)?;
-    ensure!(input.len() <= MAX_CONFIG_BYTES, "the ipam table is over the limit of 64 KiB");
+    if input.len() > MAX_CONFIG_BYTES {
+        return Err(refusal("the ipam table is over the limit of 64 KiB"));
+    }
     let output = subprocess::run(&mut command, &input, timeout)?;
     if output.status.success() {
         return Ok(output.stdout);
+    }
+    if output.status.code().is_none() {
+        bail!("{} ended with {}", lease.plugin.display(), output.status);
     }
     let (cause, details) = match serde_json::from_slice(&output.stdout) {
         Ok(PluginError { msg, details }) => (msg, details.unwrap_or_default()),
         Err(_) => (output.status.to_string(), String::from_utf8_lossy(&output.stderr).into()),
     };
     match details.trim() {
-        "" => bail!("{}: {cause}", lease.plugin.display()),
-        details => bail!("{}: {cause}: {details}", lease.plugin.display()),
+        "" => Err(refusal(&cause)),
+        details => Err(refusal(&format!("{cause}: {details}"))),
     }
 }

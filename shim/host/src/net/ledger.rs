@@ -2,205 +2,143 @@
 //!
 //! A link belongs to its network namespace, and not to a container. Its entry is written before the link
 //! is made, and removed after its lease is freed. A later call can therefore reclaim whatever a
-//! killed hook has left.
+//! killed hook has left. Each entry has its own lock, so a slow plugin holds up no other entry.
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use gpushim_core::wire::link::{Attachment, LEDGER_FORMAT, LedgerEntry, Stage, child_index};
-use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use nix::net::if_::if_nametoindex;
+use gpushim_core::wire::hash::stable_hash;
+use gpushim_core::wire::link::{LEDGER_FORMAT, LedgerEntry, Ownership, Stage};
 use serde::Deserialize;
 
 use super::netlink::Netlink;
-use super::{ipam, link};
 use crate::log::PassOver;
-use crate::system::files::{attribute, create_dir, names_in};
-use crate::system::lock::lock;
-use crate::system::netns::within;
+use crate::system::files::{create_dir, names_in};
+use crate::system::lock::lock_byte;
 use crate::system::replace::{Access, replace};
+use crate::system::trust;
 
-/// The timeout for an attempt to free a lease that will be repeated later if it fails.
-const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
+const LINKS: &str = "net/links";
 
-/// The open ledger. It holds the ledger's lock until it is dropped.
 pub struct Ledger {
-    dir: PathBuf,
-    host: Netlink,
-    _lock: File,
+    pub(super) state_dir: PathBuf,
+    pub(super) host: Netlink,
 }
 
-/// The namespace that links are being attached to.
-struct Namespace<'a> {
-    path: &'a Path,
-    file: File,
-    netlink: Netlink,
-    /// Tells the namespace from every other, on any host and after any boot.
-    unique_name: String,
-    id: i32,
-    owner: Option<&'a str>,
+/// The right to change the entry of one name, which need not exist yet.
+pub(super) struct Slot {
+    path: PathBuf,
+    _lock: File,
 }
 
 impl Ledger {
     pub fn open(state_dir: &Path) -> Result<Self> {
-        let dir = state_dir.join("net");
-        create_dir(&dir.join("links"), 0o700)?;
-        let lock = lock(&dir.join("lock"), 3 * ipam::TIMEOUT)?;
-        // Plugins inherit the lock. If gpushim is killed, its plugin must finish before anyone else
-        // reclaims the lease.
-        fcntl(&lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
-        Ok(Self { dir, host: Netlink::open()?, _lock: lock })
+        let links = state_dir.join(LINKS);
+        create_dir(&links, 0o700)?;
+        // An entry names a program for root to run.
+        trust::check(&links).context("cannot trust the ledger of links")?;
+        Ok(Self { state_dir: state_dir.into(), host: Netlink::open()? })
     }
 
-    /// Whether `owner`'s namespace has a link. Every `delete` asks this, so it takes no lock.
+    /// Whether `owner`'s namespace has a link. Every `delete` asks this, so it creates nothing.
     pub fn has_links_of(state_dir: &Path, owner: &str) -> bool {
-        let links = state_dir.join("net/links");
-        let is_owners = |name: &String| {
-            read(&links.join(name)).is_some_and(|entry| entry.owner.as_deref() == Some(owner))
-        };
-        names_in(&links).iter().any(is_owners)
+        entries(state_dir, "").any(|(_, entry)| entry.owner.as_deref() == Some(owner))
     }
 
-    /// Gives the namespace at `path` each of `attachments` that it lacks. If one fails, none is kept.
-    pub fn attach(
-        &self,
-        attachments: &[Attachment],
-        path: &Path,
-        owner: Option<&str>,
-    ) -> Result<()> {
-        let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-        let netlink = within(&file, || Ok(Netlink::open()?))?;
-        let cookie = netlink.namespace_cookie().context("gpushim needs Linux 5.14 or later")?;
-        let boot_id = attribute("/proc/sys/kernel/random/boot_id").unwrap_or("netns".into());
-        let id = self.host.namespace_id(&file)?;
-        let unique_name = format!("{boot_id}-{cookie}");
-        let namespace = Namespace { path, file, netlink, unique_name, id, owner };
-
-        // This must come after the namespace has its ID and before it has a link. The ID may be that of
-        // a namespace that has just died, whose entry would then seem to be in use again.
-        self.release(None).pass_over("cannot reclaim an old lease");
-        let mut added = Vec::new();
-        for attachment in attachments {
-            let path = self.dir.join(format!("links/{cookie}-{}", attachment.parent));
-            if read(&path).is_some_and(|entry| entry.stage == Stage::Attached) {
-                continue;
-            }
-            added.push(path.clone());
-            if let Err(error) = self.attach_one(attachment, &namespace, &path) {
-                for path in &added {
-                    self.reclaim(path, |_| true).pass_over("cannot roll a link back");
-                }
-                return Err(error.context(format!("cannot attach {}", attachment.parent)));
+    /// The links that gpushim has attached to the calling thread's namespace. Each has the index of its
+    /// parent, and its current name.
+    pub fn links_here(state_dir: &Path) -> Result<Vec<(u32, String)>> {
+        let netlink = Netlink::open()?;
+        let mut links = Vec::new();
+        for (_, entry) in entries(state_dir, &entry_name(netlink.namespace_cookie()?, "")) {
+            if entry.stage != Stage::Unlinked
+                && let Some(link) = netlink.link(None, entry.index)?
+                && entry.ownership_of(&link) != Ownership::Foreign
+            {
+                links.push((entry.parent_index(), link.name));
             }
         }
-        Ok(())
+        Ok(links)
     }
 
-    /// Deletes the links of `owner`'s namespace, and frees every lease whose link is gone. It continues
-    /// after a failure, and returns the first error.
-    pub fn release(&self, owner: Option<&str>) -> Result<()> {
-        let links = self.dir.join("links");
-        let is_owners = |entry: &LedgerEntry| owner.is_some() && entry.owner.as_deref() == owner;
-        // Retrying leases with a plugin that hangs would keep the lock from other starts, so retries
-        // stop at a deadline.
-        let deadline = Instant::now() + RETRY_TIMEOUT;
-        // Each call starts at a different entry. If a hanging entry always came first, the entries
-        // after it would never be retried.
-        let mut names = names_in(&links);
-        let first = std::process::id() as usize % names.len().max(1);
-        names.rotate_left(first);
-
-        let mut outcome = Ok(());
-        for path in names.iter().map(|name| links.join(name)) {
-            let is_first_attempt =
-                || read(&path).is_some_and(|entry| entry.stage != Stage::Unlinked);
-            if Instant::now() < deadline || is_first_attempt() {
-                outcome = outcome.and(self.reclaim(&path, is_owners));
-            }
-        }
-        outcome
+    /// Every entry with its name. This takes no lock, so an entry may change at any moment.
+    pub(super) fn entries(&self) -> impl Iterator<Item = (String, LedgerEntry)> {
+        entries(&self.state_dir, "")
     }
 
-    fn attach_one(
-        &self,
-        attachment: &Attachment,
-        namespace: &Namespace,
-        path: &Path,
-    ) -> Result<()> {
-        let Attachment { name, mode, .. } = attachment;
-        let parent = if_nametoindex(attachment.parent.as_str())?;
-        let index = child_index(parent);
-        let lease =
-            ipam::new_lease(attachment, namespace.unique_name.clone(), &self.dir.join("leases"));
-        let mut entry = LedgerEntry {
-            format: LEDGER_FORMAT,
-            stage: Stage::Attaching,
-            namespace_id: namespace.id,
-            index,
-            owner: namespace.owner.map(String::from),
-            pinned_at: if ipam::is_dhcp(&lease) { attachment.pinned_at.clone() } else { None },
-            lease,
-        };
-        write(path, &entry)?;
-        self.host.add_child(parent, index, name, *mode, &namespace.file).with_context(|| {
-            format!(
-                "cannot make the link {name} (it needs the {} module, and a parent that is in no bond \
-                 or bridge and has no child of another mode)",
-                mode.name()
-            )
-        })?;
-        let leased = ipam::take(&entry.lease, namespace.path)
-            .context("no address (if the pool is full, give the [[network]] a larger one)")?;
-        link::configure(&namespace.file, &namespace.netlink, index, attachment, &leased)?;
-        entry.stage = Stage::Attached;
-        write(path, &entry)
+    pub(super) fn links_dir(&self) -> PathBuf {
+        self.state_dir.join(LINKS)
     }
 
-    /// Removes the entry at `path` with its link and lease. An entry that is still in use is removed
-    /// only if `must_go` says so.
-    fn reclaim(&self, path: &Path, must_go: impl Fn(&LedgerEntry) -> bool) -> Result<()> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            format: u32,
-        }
-        let bytes = fs::read(path)?;
-        // Nobody writes without the lock, so a file that cannot be parsed was left by a killed writer.
-        let Ok(Versioned { format }) = serde_json::from_slice(&bytes) else {
-            return Ok(fs::remove_file(path)?);
-        };
+    /// Where `host-local` keeps its files.
+    pub(super) fn leases_dir(&self) -> PathBuf {
+        self.state_dir.join("net/leases")
+    }
+
+    /// Returns `None` if another process still has the entry at `deadline`.
+    pub(super) fn lock(&self, name: &str, deadline: Instant) -> Result<Option<Slot>> {
+        let offset = u64::from_str_radix(&stable_hash(name.as_bytes()), 16)? >> 2;
+        let lock = lock_byte(&self.state_dir.join("net/lock"), offset.cast_signed(), deadline)?;
+        Ok(lock.map(|lock| Slot { path: self.links_dir().join(name), _lock: lock }))
+    }
+}
+
+impl Slot {
+    pub fn read(&self) -> Result<Option<LedgerEntry>> {
+        read(&self.path)
+    }
+
+    pub fn write(&self, entry: &LedgerEntry) -> Result<()> {
+        replace(&self.path, &serde_json::to_vec(entry)?, Access::PRIVATE)
+            .with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        fs::remove_file(&self.path)
+            .with_context(|| format!("cannot remove {}", self.path.display()))
+    }
+
+    /// Stores an entry that has only a lease left under another name, so that its namespace can have a
+    /// new link on the same parent.
+    pub fn set_aside(&self, entry: &LedgerEntry) -> Result<()> {
+        self.write(entry)?;
+        let lease = format!("{} {}", entry.lease.container_id, entry.lease.interface);
+        let aside = self.path.with_file_name(format!("lease-{}", stable_hash(lease.as_bytes())));
+        fs::rename(&self.path, &aside).with_context(|| format!("cannot write {}", aside.display()))
+    }
+}
+
+/// The name of the entry for the child of `parent` in the namespace that has this cookie.
+pub(super) fn entry_name(cookie: u64, parent: &str) -> String {
+    format!("{cookie}-{parent}")
+}
+
+fn entries(state_dir: &Path, prefix: &str) -> impl Iterator<Item = (String, LedgerEntry)> + use<> {
+    let links = state_dir.join(LINKS);
+    let mut names = names_in(&links);
+    // A name that starts with a dot is a writer's temporary file.
+    names.retain(|name| name.starts_with(prefix) && !name.starts_with('.'));
+    names.into_iter().filter_map(move |name| {
+        let entry = read(&links.join(&name)).pass_over(&name)??;
+        Some((name, entry))
+    })
+}
+
+/// A damaged file counts as no entry, because it tells of neither a link nor a lease.
+fn read(path: &Path) -> Result<Option<LedgerEntry>> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    if let Some(Versioned { format }) = serde_json::from_slice(&bytes).pass_over(path.display()) {
         ensure!(format == LEDGER_FORMAT, "{} is from a newer gpushim", path.display());
-        let mut entry: LedgerEntry = serde_json::from_slice(&bytes)?;
-
-        if entry.stage != Stage::Unlinked && self.host.has_link(entry.namespace_id, entry.index)? {
-            let is_gone = |pin: &PathBuf| pin.try_exists().is_ok_and(|exists| !exists);
-            let is_in_use =
-                entry.stage == Stage::Attached && !entry.pinned_at.as_ref().is_some_and(is_gone);
-            if is_in_use && !must_go(&entry) {
-                return Ok(());
-            }
-            if ipam::is_dhcp(&entry.lease) {
-                ipam::free(&entry.lease, RETRY_TIMEOUT).pass_over("cannot return a DHCP lease");
-            }
-            self.host.delete_link(entry.namespace_id, entry.index)?;
-        }
-        let timeout = if entry.stage == Stage::Unlinked { RETRY_TIMEOUT } else { ipam::TIMEOUT };
-        if let Err(error) = ipam::free(&entry.lease, timeout) {
-            entry.stage = Stage::Unlinked;
-            write(path, &entry)?;
-            return Err(error);
-        }
-        Ok(fs::remove_file(path)?)
     }
-}
-
-fn read(path: &Path) -> Option<LedgerEntry> {
-    let bytes = fs::read(path).pass_over(path.display())?;
-    serde_json::from_slice(&bytes).pass_over(path.display())
-}
-
-fn write(path: &Path, entry: &LedgerEntry) -> Result<()> {
-    replace(path, &serde_json::to_vec(entry)?, Access::PRIVATE)
-        .with_context(|| format!("cannot write {}", path.display()))
+    Ok(serde_json::from_slice(&bytes).pass_over(path.display()))
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use gpushim_config::LinkMode;
-use gpushim_core::wire::link::Attachment;
+use gpushim_core::wire::link::{Attachment, MAC_PREFIX};
 use ipnet::IpNet;
 use nix::net::if_::if_indextoname;
 
@@ -75,7 +75,7 @@ fn announce_addresses(index: u32, has_ipv6: bool) -> Result<()> {
 /// while a dead namespace is still being torn down.
 fn mac_of(address: Ipv4Addr) -> [u8; 6] {
     let [a, b, c, d] = address.octets();
-    [0x02, 0x67, a, b, c, d]
+    [MAC_PREFIX[0], MAC_PREFIX[1], a, b, c, d]
 }
 
 /// The last container with this address may have stopped so recently that its link still exists.

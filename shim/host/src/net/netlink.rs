@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 
 use gpushim_config::LinkMode;
+use gpushim_core::wire::link::{Link, Mark};
 use ipnet::IpNet;
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage,
@@ -50,7 +51,9 @@ impl Netlink {
         let status = unsafe {
             libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, value, &mut size)
         };
-        nix::Error::result(status)?;
+        nix::Error::result(status).map_err(|error| {
+            io::Error::other(format!("gpushim needs Linux 5.14 or later: {error}"))
+        })?;
         Ok(cookie)
     }
 
@@ -76,37 +79,41 @@ impl Netlink {
         id.ok_or_else(|| io::Error::other("the kernel gave the namespace no ID"))
     }
 
-    /// Whether that namespace still exists, and has a link with this index.
-    pub fn has_link(&self, namespace_id: i32, index: u32) -> io::Result<bool> {
-        self.call_on_link(Message::GetLink, namespace_id, index)
+    /// The link with this index in that namespace, or else in this socket's.
+    pub fn link(&self, namespace_id: Option<i32>, index: u32) -> io::Result<Option<Link>> {
+        let replies = self.call_on_link(Message::GetLink, namespace_id, index)?;
+        Ok(replies.into_iter().find_map(|reply| match reply {
+            Message::NewLink(reply) => Some(describe(reply)),
+            _ => None,
+        }))
     }
 
     pub fn delete_link(&self, namespace_id: i32, index: u32) -> io::Result<()> {
-        self.call_on_link(Message::DelLink, namespace_id, index).map(drop)
+        self.call_on_link(Message::DelLink, Some(namespace_id), index).map(drop)
     }
 
     fn call_on_link(
         &self,
         verb: fn(LinkMessage) -> Message,
-        namespace_id: i32,
+        namespace_id: Option<i32>,
         index: u32,
-    ) -> io::Result<bool> {
+    ) -> io::Result<Vec<Message>> {
         let mut message = LinkMessage::default();
         message.header.index = index;
-        message.attributes.push(LinkAttribute::IfNetnsId(namespace_id));
+        message.attributes.extend(namespace_id.map(LinkAttribute::IfNetnsId));
         match self.call(verb(message), 0) {
             // The namespace can die at any moment, and takes the link with it.
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENODEV | libc::EINVAL)) => {
-                Ok(false)
+                Ok(Vec::new())
             }
-            reply => reply.map(|_| true),
+            replies => replies,
         }
     }
 
     /// Makes the link inside `namespace`, so that it never shows on the host.
     pub fn add_child(
         &self,
-        parent: u32,
+        mark: Mark,
         index: u32,
         name: &str,
         mode: LinkMode,
@@ -124,7 +131,8 @@ impl Netlink {
         message.header.index = index;
         message.attributes = vec![
             LinkAttribute::IfName(name.into()),
-            LinkAttribute::Link(parent),
+            LinkAttribute::Link(mark.parent),
+            LinkAttribute::Group(mark.group),
             LinkAttribute::NetNsFd(namespace.as_raw_fd()),
             LinkAttribute::LinkInfo(vec![LinkInfo::Kind(kind), LinkInfo::Data(data)]),
         ];
@@ -238,6 +246,24 @@ impl Netlink {
             }
         }
     }
+}
+
+fn describe(message: LinkMessage) -> Link {
+    let (mut link, mut is_child) = (Link::default(), false);
+    for attribute in message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name = name,
+            LinkAttribute::Group(group) => link.group = group,
+            LinkAttribute::Address(mac) => link.mac = mac,
+            LinkAttribute::Link(parent) => link.parent = Some(parent),
+            LinkAttribute::LinkInfo(infos) => {
+                let is_kind = |kind| infos.contains(&LinkInfo::Kind(kind));
+                is_child = is_kind(InfoKind::MacVlan) || is_kind(InfoKind::IpVlan);
+            }
+            _ => {}
+        }
+    }
+    Link { parent: link.parent.filter(|_| is_child), ..link }
 }
 
 fn family(address: IpAddr) -> AddressFamily {

@@ -17,6 +17,8 @@ use nix::unistd::{AccessFlags, access};
 
 use super::docker;
 use crate::log::PassOver;
+use crate::net::Ledger;
+use crate::state;
 use crate::system::files::is_same_file;
 use crate::system::netns::within;
 use crate::system::privileges::has_capability;
@@ -29,11 +31,18 @@ pub(super) fn read(container: &Container, config: &Config) -> Result<Network> {
         paths.find(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok())
     };
     let namespace = namespace(container, may_attach)?;
+    let attached = match (&namespace, container.bundle.namespace("network")) {
+        (Namespace::Joined(_), Some(joined)) if may_attach => {
+            within(&File::open(&joined.path)?, || Ledger::links_here(&state::dir()?))?
+        }
+        _ => Vec::new(),
+    };
     let asks_docker = matches!(namespace, Namespace::New) && config.defaults.give_network();
     Ok(Network {
         interfaces: interfaces()?,
         docker: if asks_docker { docker::network(container) } else { None },
         namespace,
+        attached,
         plugins: config.networks.iter().filter_map(find_plugin).collect(),
         may_attach,
     })
