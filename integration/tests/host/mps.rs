@@ -29,6 +29,8 @@ fn a_client_gets_the_daemons_pipe_and_memory_and_never_runs_without() {
         run("chown 1000 /run/mps/pipe")?;
         assert_refused(&client()?, "serves user 1000 alone")?;
         run("chown 0 /run/mps/pipe")?;
+        run("chown 1000 /run/mps/pipe/control")?;
+        assert_refused(&client()?, "serves user 1000 alone")?;
 
         // A daemon that was killed leaves its socket.
         drop(daemon);
