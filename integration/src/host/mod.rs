@@ -8,6 +8,7 @@ pub mod network;
 pub mod sysfs;
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -17,7 +18,8 @@ pub use self::dev::{RENDER_GROUP, VIDEO_GROUP, char_device};
 use crate::cgroups::Cgroup;
 use crate::machines::{FAST_INTERFACE, Machine};
 use crate::shell::{
-    Outcome, SCRATCH, built, command, install, link, mount, overlay, product, write,
+    Outcome, SCRATCH, built, command, copy_program, install, link, mount, overlay, product,
+    scratch_dir, write,
 };
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -113,12 +115,24 @@ pub(crate) fn add_enroot(program: &Path) -> Result<()> {
 /// Installs the product, and the engines and CNI plugins that are unpacked in `target/tools`.
 fn install_programs() -> Result<()> {
     for name in ["gpushim", "gpushimctl"] {
-        install(product(name)?, Path::new("/usr/local/bin").join(name))?;
+        install(owned_by_root(product(name)?)?, Path::new("/usr/local/bin").join(name))?;
     }
     for (from, to) in [("bin", "/usr/local/bin"), ("cni", "/opt/cni/bin")] {
         for tool in tool(from).into_iter().flat_map(fs::read_dir).flatten().flatten() {
-            link(tool.path(), Path::new(to).join(tool.file_name()))?;
+            link(owned_by_root(tool.path())?, Path::new(to).join(tool.file_name()))?;
         }
     }
     Ok(())
+}
+
+/// gpushim runs no program that a user other than root can replace, as the owner of a checkout can. In
+/// such a checkout, this returns a copy of each program that gpushim runs.
+fn owned_by_root(program: PathBuf) -> Result<PathBuf> {
+    const RUN_BY_GPUSHIM: [&str; 6] =
+        ["gpushim", "gpushimctl", "host-local", "dhcp", "docker", "youki"];
+    let is_users = |path: &Path| path.metadata().is_ok_and(|file| file.uid() != 0);
+    let name = RUN_BY_GPUSHIM.into_iter().find(|name| program.ends_with(name));
+    let Some(name) = name.filter(|_| program.ancestors().any(is_users)) else { return Ok(program) };
+    let copy = scratch_dir("program")?.join(name);
+    copy_program(program, &copy).map(|()| copy)
 }

@@ -97,9 +97,11 @@ fn a_namespace_that_takes_over_a_dead_ones_id_keeps_its_links() {
     on_host(Pairs4, || {
         let index = child_index()?;
         let veth = format!("ip -n heir link add eth0 index {index} type veth peer name far");
-        let macvlan =
-            format!("ip link add eth0x link {FAST_INTERFACE} index {index} netns heir type macvlan");
-        for (make_link, is_marked) in [(&veth, true), (&veth, false), (&macvlan, true), (&macvlan, false)]
+        let macvlan = format!(
+            "ip link add eth0x link {FAST_INTERFACE} index {index} netns heir type macvlan"
+        );
+        for (make_link, is_marked) in
+            [(&veth, true), (&veth, false), (&macvlan, true), (&macvlan, false)]
         {
             let bundle = fast()?;
             bundle.script("sleep 600")?.start("gpushim")?;

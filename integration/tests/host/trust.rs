@@ -8,7 +8,11 @@ use crate::support::*;
 fn each_way_to_open(path: &str, check: impl Fn(&str) -> Result<()>) -> Result<()> {
     let dir = Path::new(path).parent().context("no directory")?.display();
     for (change, undo, cause) in [
-        (format!("chown 1000 {path}"), format!("chown 0 {path}"), format!("{path} does not belong")),
+        (
+            format!("chown 1000 {path}"),
+            format!("chown 0 {path}"),
+            format!("{path} does not belong"),
+        ),
         (format!("chmod o+w {path}"), format!("chmod o-w {path}"), format!("can write {path}")),
         (format!("chown 1000 {dir}"), format!("chown 0 {dir}"), format!("{dir} does not belong")),
         (format!("chmod o+w {dir}"), format!("chmod o-w {dir}"), format!("can write {dir};")),
@@ -140,11 +144,14 @@ fn a_plugin_that_another_user_can_change_is_not_run() {
         let plugin = "/opt/cni/bin/host-local";
         write_program(plugin, "#!/bin/sh\ntouch /run/obeyed")?;
         each_way_to_open(plugin, |cause| {
-            assert_has(&asking("rdma=nearest")?.command("gpushim run").fail()?, cause);
+            assert_refused(&asking("rdma=nearest")?, cause)?;
             assert_has(&String::from_utf8(command("gpushimctl doctor").output()?.stdout)?, cause);
             Ok(())
         })?;
-        assert_eq!((Path::new("/run/obeyed").exists(), names("/run/gpushim/net/links")), (false, vec![]));
+        assert_eq!(
+            (Path::new("/run/obeyed").exists(), names("/run/gpushim/net/links")),
+            (false, vec![])
+        );
         Ok(())
     });
 }
@@ -165,6 +172,19 @@ fn a_runtime_that_another_user_can_change_is_the_last_resort_and_gets_no_devices
             asking("")?.run()?;
             Ok(fs::remove_file("/run/obeyed")?)
         })
+    });
+}
+
+#[test]
+fn a_program_that_another_user_can_change_is_not_given_to_an_engine() {
+    on_host(Plain, || {
+        for name in ["gpushim", "gpushimctl"] {
+            install(Path::new("/usr/local/bin").join(name), Path::new("/opt/built").join(name))?;
+        }
+        run("chown 1000 /opt/built")?;
+        let error = command("/opt/built/gpushimctl install podman").fail()?;
+        assert_has(&error, "/opt/built does not belong to root");
+        Ok(())
     });
 }
 
@@ -209,7 +229,8 @@ fn swapping_runtime(path: &str) -> Result<String> {
 fn a_link_that_replaces_a_users_mps_directory_is_never_followed() {
     on_host(Pairs4, || {
         let runtimes = ["gpushim".into(), shim_for("crun")?];
-        let bundles = at_once(5, || asking("gpus=0 mps=on")).into_iter().collect::<Result<Vec<_>>>()?;
+        let bundles =
+            at_once(5, || asking("gpus=0 mps=on")).into_iter().collect::<Result<Vec<_>>>()?;
         private_tmp()?;
         configure("[mps]\nshm_dir = '/tmp/own/shm'")?;
         write("/tmp/own/shm/server", "shared")?;

@@ -12,6 +12,8 @@ pub struct Network {
     pub attached: Vec<(u32, String)>,
     /// The paths of the configured IPAM plugins that are installed.
     pub plugins: Vec<PathBuf>,
+    /// Those of `plugins` that another user can replace, each with the reason.
+    pub untrusted_plugins: Vec<(PathBuf, String)>,
     /// The caller has the privilege to make child links of the host's interfaces.
     pub may_attach: bool,
     /// Read only for a Docker container with a new namespace, to which `[defaults]` would give a network.

@@ -205,6 +205,9 @@ fn attachment(
             words::join(config.cni_dirs.iter().map(|dir| dir.display()), ", ")
         )
     })?;
+    if let Some((_, reason)) = network.untrusted_plugins.iter().find(|(path, _)| path == plugin) {
+        bail!("cannot trust the CNI plugin {wanted}: {reason}");
+    }
     ensure!(
         wanted != "whereabouts" || pod.is_some(),
         "whereabouts leases addresses only to pods; give {name} a subnet in {file}, or {USE_HOST_NETWORK}"

@@ -5,6 +5,7 @@ mod apply;
 mod formats;
 mod gpus;
 mod jobs;
+mod links;
 mod pods;
 mod pool;
 mod rdma;

@@ -299,6 +299,7 @@ impl Scenario {
             namespace: Namespace::New,
             attached: Vec::new(),
             plugins: vec!["/opt/cni/bin/host-local".into()],
+            untrusted_plugins: Vec::new(),
             may_attach: true,
             docker: None,
         }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use gpushim_host::driver_store;
 use gpushim_host::log::PassOver;
 use gpushim_host::system::programs::sibling_program;
+use gpushim_host::system::trust;
 
 use super::args::{Args, Common};
 use super::engine::Engine;
@@ -35,6 +36,9 @@ pub fn install(args: &Args) -> Result<()> {
     );
     let program = sibling_program("gpushim")?;
     ensure!(program.exists(), "{} is missing; keep it beside gpushimctl", program.display());
+    trust::check(&program).with_context(|| {
+        format!("cannot trust {}, so copy both programs to /usr/local/bin", program.display())
+    })?;
     let program = program.to_str().context("gpushim's path is not UTF-8")?;
     let engines = match args.common.engine {
         Some(engine) => vec![engine],

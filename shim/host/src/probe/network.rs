@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use caps::Capability;
@@ -22,6 +23,7 @@ use crate::state;
 use crate::system::files::is_same_file;
 use crate::system::netns::within;
 use crate::system::privileges::has_capability;
+use crate::system::trust;
 
 pub(super) fn read(container: &Container, config: &Config) -> Result<Network> {
     tracing::debug!("probing the network interfaces");
@@ -38,12 +40,15 @@ pub(super) fn read(container: &Container, config: &Config) -> Result<Network> {
         _ => Vec::new(),
     };
     let asks_docker = matches!(namespace, Namespace::New) && config.defaults.give_network();
+    let plugins: Vec<_> = config.networks.iter().filter_map(find_plugin).collect();
+    let doubt = |plugin: &PathBuf| Some((plugin.clone(), trust::check(plugin).err()?.to_string()));
     Ok(Network {
         interfaces: interfaces()?,
         docker: if asks_docker { docker::network(container) } else { None },
         namespace,
         attached,
-        plugins: config.networks.iter().filter_map(find_plugin).collect(),
+        untrusted_plugins: plugins.iter().filter_map(doubt).collect(),
+        plugins,
         may_attach,
     })
 }
