@@ -42,7 +42,7 @@ pub struct MountSource {
 pub fn mount_source(path: &Path) -> io::Result<MountSource> {
     let walk = Walk::along("/".as_ref(), &path::absolute(path)?, Owners::RootAndCaller)?;
     let metadata = walk.at.symlink_metadata()?;
-    Ok(MountSource { path: walk.at, metadata, is_replaceable: walk.doubt.is_some() })
+    Ok(MountSource { path: walk.at, metadata, is_replaceable: walk.is_replaceable })
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,11 +61,21 @@ struct Walk<'a> {
     links: u32,
     /// The first reason not to trust the path.
     doubt: Option<String>,
+    /// Another user can put something else at `at`. Its owner can do that only in a sticky directory.
+    is_replaceable: bool,
 }
 
 impl<'a> Walk<'a> {
     fn along(tree: &'a Path, path: &Path, owners: Owners) -> io::Result<Self> {
-        let mut walk = Self { tree, owners, at: tree.into(), reached: None, links: 0, doubt: None };
+        let mut walk = Self {
+            tree,
+            owners,
+            at: tree.into(),
+            reached: None,
+            links: 0,
+            doubt: None,
+            is_replaceable: false,
+        };
         walk.follow(path)?;
         Ok(walk)
     }
@@ -89,11 +99,14 @@ impl<'a> Walk<'a> {
         let entry = path.symlink_metadata().map_err(|error| {
             io::Error::new(error.kind(), format!("{}: {error}", path.display()))
         })?;
-        // Nobody else can replace an entry of a sticky directory, such as /tmp or /nix/store.
-        if self.reached.as_ref().is_some_and(|dir| dir.mode() & S_ISVTX == 0) {
+        // Only its owner can replace an entry of a sticky directory, such as /tmp or /nix/store.
+        let is_sticky = self.reached.as_ref().is_some_and(|dir| dir.mode() & S_ISVTX != 0);
+        if !is_sticky {
             self.check_mode();
         }
-        self.doubt = self.doubt.take().or_else(|| self.doubt_owner(&path, &entry));
+        let doubt = self.doubt_owner(&path, &entry);
+        self.is_replaceable = self.doubt.is_some() || (is_sticky && doubt.is_some());
+        self.doubt = self.doubt.take().or(doubt);
 
         // The link of a descriptor, as in `<(command)`, need not lead to a path.
         let is_descriptor = self.at.starts_with("/proc") && self.at.ends_with("fd");
