@@ -18,6 +18,9 @@ need_kubernetes
 need_conda apptainer apptainer=1.4
 unpack criu trixie install criu
 unpack slurm trixie install slurm-client slurmctld slurmd
+unpack condor trixie install condor
+unpack gridengine bookworm download gridengine-{client,common,exec,master} libdb5.3 libhwloc15 \
+  libjemalloc2 libmunge2 libtirpc-common libtirpc3
 unpack podman bookworm install podman slirp4netns uidmap
 unpack bubblewrap bookworm download bubblewrap
 unpack rootless bookworm download rootlesskit

@@ -6,6 +6,7 @@
 pub mod apptainer;
 pub mod bundle;
 pub mod cgroups;
+pub mod clusters;
 pub mod containerd;
 pub mod criu;
 pub mod docker;

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::clusters::name_host;
 use crate::isolate::REAL_PATH;
 use crate::machines::Machine;
 use crate::shell::{SCRATCH, background, command, link, run, start_daemon, write};
@@ -18,8 +19,7 @@ pub fn start(machine: &Machine, constrain_devices: bool) -> Result<()> {
     for name in ["slurmctld", "slurmd", "slurmstepd"] {
         link(format!("{name}-wlm"), format!("/usr/sbin/{name}"))?;
     }
-    run("hostname node")?;
-    write("/etc/hosts", "127.0.0.1 localhost\n198.51.100.37 node\n")?;
+    name_host()?;
     let (dir, gpus) = (format!("{SCRATCH}/slurm"), machine.gpus.len());
     let settings = format!(
         "ClusterName=test\nSlurmctldHost=node\nSlurmUser=root\nAuthType=auth/slurm\nCredType=cred/slurm\n\

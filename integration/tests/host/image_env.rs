@@ -35,10 +35,8 @@ fn an_image_that_was_committed_in_a_job_makes_no_job() {
         ] {
             let (report, warning) = run(options)?;
             assert_eq!(report.cuda, uuids(Pairs4, expected), "{options}");
-            assert_has(&warning, "add --env SLURM_JOB_ID=");
+            assert_has(&warning, "the job SLURM_JOB_ID=7 in the container's environment");
         }
-        let (report, _) = run("--gpus all --env SLURM_JOB_ID= --env CUDA_VISIBLE_DEVICES=0,1,2,3")?;
-        assert_eq!(report.cuda, uuids(Pairs4, &[0, 1, 2, 3]));
         Ok(())
     });
 }

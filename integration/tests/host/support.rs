@@ -177,3 +177,17 @@ pub fn probe_with_warnings(bundle: &Bundle) -> Result<(Report, String)> {
     anyhow::ensure!(output.status.success(), "{stderr}");
     Ok((String::from_utf8(output.stdout)?.parse()?, stderr))
 }
+
+/// Makes a bundle with `runc spec --rootless`, whose image asks for every GPU and names the first.
+pub fn users_bundle(user: &User, annotations: Value) -> Result<String> {
+    let dir = scratch_dir("job")?;
+    command("cp -aT").arg(image::small()?).arg(dir.join("rootfs")).succeed()?;
+    run(&format!("chown -hR {0}:{0} {1}", User::ID, dir.display()))?;
+    user.command("runc spec --rootless --bundle").arg(&dir).succeed()?;
+    let mut config: Value = serde_json::from_slice(&fs::read(dir.join("config.json"))?)?;
+    config["process"]["env"] =
+        json!(["PATH=/usr/bin:/bin", "NVIDIA_VISIBLE_DEVICES=all", "CUDA_VISIBLE_DEVICES=0"]);
+    config["annotations"] = annotations;
+    fs::write(dir.join("config.json"), config.to_string())?;
+    Ok(dir.display().to_string())
+}

@@ -25,7 +25,7 @@ pub fn limit(
             "{asked}: this Podman does not tell gpushim which GPUs its {} job has; add --env {} \
              --env {}",
             scheduler.name,
-            scheduler.job_variables[0],
+            scheduler.job_variables.last().unwrap_or(&""),
             inventory.vendor.table().visibility_variable
         );
         return Ok(selected);
@@ -33,17 +33,17 @@ pub fn limit(
     let Some(job) = start.unconfirmed_job() else { return Ok(selected) };
     let schedules_gpus = facts.gpus.as_ref().and_then(|gpus| gpus.scheduler_allocates_gpus);
     let listed = allocated_to(job, inventory, schedules_gpus);
-    let remedy = format!("if the container is not part of that job, add --env {}=", job.variable);
     if !is_all {
         if !listed.is_ok_and(|listed| selected.is_subset(&listed)) {
             let reason = format!(
-                "this names a GPU that the job {job} in the container's environment does not list; \
-                 {remedy}"
+                "this counts the host's GPUs, and names one that the job {job} in the container's \
+                 environment does not list; to use that job's GPUs, ask for \"all\""
             );
             draft.warn(asked, reason);
         }
         return Ok(selected);
     }
+    let remedy = "if the container is not part of that job, list the GPUs, as in gpushim/gpus=0,1";
     let listed = listed.with_context(|| format!("{asked} is limited by {job} ({remedy})"))?;
     if listed != selected {
         let count = listed.len();
