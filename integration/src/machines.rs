@@ -58,10 +58,13 @@ pub struct Gpu {
     pub pci: String,
     pub model: &'static str,
     pub minor: u64,
-    /// For each link, the PCI address at its other end, or `switch`.
+    /// For each link, the PCI address at its other end, or `switch`, or `down`.
     pub links: Vec<String>,
     pub mig: Vec<MigDevice>,
+    /// NVML gives an error for it, and CUDA does not count it.
     pub lost: bool,
+    /// NVML's number for how far it has got in joining an NVSwitch fabric. 0 means that it cannot tell.
+    pub fabric_state: u8,
     #[serde(skip)]
     pub slot: Slot,
 }
@@ -149,6 +152,7 @@ fn nvswitch8() -> Machine {
             links: vec!["switch".into(); 12],
             mig: Vec::new(),
             lost: false,
+            fabric_state: 0,
             slot: Slot::on_switch(root_bus, side, numa_node),
         });
         machine.nics.push(Nic {
@@ -176,6 +180,7 @@ fn pairs4() -> Machine {
         links: vec![address(buses[index ^ 1]); 4],
         mig: Vec::new(),
         lost: false,
+        fabric_state: 0,
         slot: Slot::on_root_port(buses[index] - 1, 0, index as u64 / 2),
     };
     let nics = vec![roce("mlx5_0", 1, 0, None), roce("mlx5_1", 0, 1, Some(FAST_INTERFACE))];

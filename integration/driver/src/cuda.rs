@@ -16,10 +16,12 @@ fn visible() -> Vec<&'static Gpu> {
         true => std::slice::from_ref(gpu),
         false => &gpu.mig_handles,
     };
-    let all: Vec<_> = HOST.gpus.iter().flat_map(devices).collect();
+    // CUDA does not count a lost GPU, so the ordinals after it shift.
+    let gpus: Vec<_> = HOST.gpus.iter().filter(|gpu| !gpu.lost).collect();
+    let all: Vec<_> = gpus.iter().copied().flat_map(devices).collect();
     let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") else { return all };
     let find = |entry: &str| match entry.parse::<usize>() {
-        Ok(index) => HOST.gpus.get(index).and_then(|gpu| devices(gpu).first()),
+        Ok(index) => gpus.get(index).and_then(|gpu| devices(gpu).first()),
         Err(_) => all.iter().copied().find(|gpu| entry.len() > 4 && gpu.uuid.starts_with(entry)),
     };
     list.split(',').map_while(find).collect()

@@ -19,11 +19,14 @@ pub struct Gpu {
     pub pci: String,
     pub model: String,
     pub minor: u32,
-    /// For each link, the PCI address at its other end, or `switch`.
+    /// For each link, the PCI address at its other end, or `switch`, or `down`.
     pub links: Vec<String>,
     pub mig: Vec<MigDevice>,
     /// Whether the GPU has fallen off the bus.
     pub lost: bool,
+    /// How far it has got in joining an NVSwitch fabric, as NVML numbers that.
+    #[serde(default)]
+    pub fabric_state: u8,
     /// The GPU and compute instance IDs, if this is a MIG device's handle.
     #[serde(skip)]
     pub instance: Option<[u32; 2]>,

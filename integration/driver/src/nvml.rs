@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_uint};
 
 use nvml_wrapper_sys::bindings::{
-    nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_GPU as LINK_TO_GPU,
+    nvmlGpuFabricInfo_t, nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_GPU as LINK_TO_GPU,
     nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH as LINK_TO_SWITCH, nvmlPciInfo_t,
     nvmlReturn_enum_NVML_ERROR_DRIVER_NOT_LOADED as DRIVER_NOT_LOADED,
     nvmlReturn_enum_NVML_ERROR_GPU_IS_LOST as LOST,
@@ -90,8 +90,11 @@ nvml! {
     }
     fn nvmlDeviceGetGpuInstanceId(mig: Handle, out: *mut c_uint) { mig.instance.map_or(NOT_SUPPORTED, |[id, _]| give(out, id)) }
     fn nvmlDeviceGetComputeInstanceId(mig: Handle, out: *mut c_uint) { mig.instance.map_or(NOT_SUPPORTED, |[_, id]| give(out, id)) }
+    fn nvmlDeviceGetGpuFabricInfo(gpu: Handle, out: *mut nvmlGpuFabricInfo_t) {
+        give(out, nvmlGpuFabricInfo_t { state: gpu.fabric_state, ..std::mem::zeroed() })
+    }
     fn nvmlDeviceGetNvLinkState(gpu: Handle, link: c_uint, out: *mut c_uint) {
-        with_link(gpu, link, |_| give(out, 1))
+        with_link(gpu, link, |remote| give(out, (remote != "down").into()))
     }
     fn nvmlDeviceGetNvLinkRemoteDeviceType(gpu: Handle, link: c_uint, out: *mut c_uint) {
         with_link(gpu, link, |remote| give(out, if remote == "switch" { LINK_TO_SWITCH } else { LINK_TO_GPU }))

@@ -28,7 +28,9 @@ pub fn build(cgroups: &[Cgroup]) -> Result<()> {
 
 pub fn add_devices(machine: &Machine) -> Result<()> {
     for gpu in &machine.gpus {
-        drm_device(&pci_device(&gpu.pci, &gpu.slot)?, gpu.minor)?;
+        let dir = pci_device(&gpu.pci, &gpu.slot)?;
+        write(dir.join("config"), [0xde, 0x10, 0xb2, 0x20, 0x06, 0x04, 0x10, 0x00])?;
+        drm_device(&dir, gpu.minor)?;
     }
     machine.nics.iter().try_for_each(rdma_device)
 }

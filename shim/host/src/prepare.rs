@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use gpushim_cdi::{DeviceNode, NodeType};
 use gpushim_config::Config;
+use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::Inventory;
 use gpushim_core::facts::preparation::{Preparation, WantedNode};
 use gpushim_core::vendor::Vendor;
@@ -32,9 +33,8 @@ const MODPROBE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A step that fails is not an error here, and is not tried again. The next probe either does
 /// without it or reports what is missing.
 pub fn prepare<T>(config: &Config, probe: impl Fn(&Pending) -> Result<T>) -> Result<T> {
-    let mut tried = Vec::new();
+    let mut pending = Pending::default();
     loop {
-        let pending = Pending::after(tried.clone());
         let found = probe(&pending);
         let steps = pending.steps();
         if steps.is_empty() {
@@ -44,14 +44,14 @@ pub fn prepare<T>(config: &Config, probe: impl Fn(&Pending) -> Result<T>) -> Res
             tracing::debug!("preparing the host: {step}");
             carry_out(step, config).pass_over(format_args!("cannot {step}"));
         }
-        tried.extend(steps);
+        pending.mark_tried();
     }
 }
 
 /// Creates the device nodes that a vendor's GPUs need, and returns the inventory. This is for containers
 /// that an engine will start from a CDI spec, with no call to gpushim that could do it then.
 pub fn inventory(vendor: Vendor, config: &Config) -> Result<Inventory> {
-    prepare(config, |pending| probe_of(vendor).inventory(config, pending))
+    prepare(config, |pending| probe_of(vendor).inventory(config, Purpose::Gpus, pending))
 }
 
 /// runc names a device to systemd by its link in `/dev/char`, and udev makes none for NVIDIA's device

@@ -49,6 +49,8 @@ pub struct Driver {
     pub cards: Vec<PciAddress>,
     /// Why a GPU is left out, if one has failed.
     pub failure: Option<String>,
+    /// Why the GPUs cannot use their NVSwitch fabric, if they have one and cannot.
+    pub fabric_fault: Option<String>,
 }
 
 impl Gpu {
@@ -88,6 +90,16 @@ impl Inventory {
         if gpu.info.domain.is_some() { table.link_domain } else { table.link }
     }
 
+    /// The GPUs that have fewer links to an NVSwitch than another of their model, with that count.
+    pub fn with_links_down(&self) -> impl Iterator<Item = (usize, usize)> {
+        let whole = self.gpus.iter().map(|gpu| &gpu.info).enumerate();
+        whole.filter(|(_, gpu)| gpu.mig.is_none()).filter_map(|(index, gpu)| {
+            let alike = self.gpus.iter().filter(|other| other.info.model == gpu.model);
+            let usual = alike.map(|other| other.info.links_to_switch).max()?;
+            (gpu.links_to_switch < usual).then_some((index, usual))
+        })
+    }
+
     /// Why a GPU is left out, if one has failed.
     pub fn failure(&self) -> Option<&str> {
         self.driver.as_ref()?.failure.as_deref()
@@ -98,11 +110,25 @@ impl Inventory {
         bail!("{failure}; meanwhile, name the other GPUs by UUID or PCI address")
     }
 
-    /// Refuses an index while a failed GPU is left out, because it could name the wrong GPU.
+    /// While a failed GPU is left out, refuses an index, because it could name the wrong GPU, and a
+    /// name that no working GPU has.
     pub fn check_unambiguous(&self, selector: &GpuSelector) -> Result<()> {
-        match selector {
-            GpuSelector::Indices(..) | GpuSelector::Mig(..) => self.check_none_failed(),
-            _ => Ok(()),
-        }
+        let has_uuid = |gpu: &Gpu, prefix: &str| {
+            [&gpu.info.uuid, gpu.info.gpu_uuid()].iter().any(|uuid| uuid_starts_with(uuid, prefix))
+        };
+        let names_working_gpu = self.gpus.iter().any(|gpu| match selector {
+            GpuSelector::Indices(..) | GpuSelector::Mig(..) => false,
+            GpuSelector::Pci(address) => gpu.info.pci == *address,
+            GpuSelector::UuidPrefix(prefix)
+            | GpuSelector::MigUuidPrefix(prefix)
+            | GpuSelector::MigInstance { gpu_uuid: prefix, .. } => has_uuid(gpu, prefix),
+        });
+        if names_working_gpu { Ok(()) } else { self.check_none_failed() }
     }
+}
+
+/// `prefix` comes from a selector, and so lacks the leading `GPU-` or `MIG-`.
+pub fn uuid_starts_with(uuid: &str, prefix: &str) -> bool {
+    let digits = uuid.split_once('-').map_or(uuid, |(_, digits)| digits);
+    digits.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
 }

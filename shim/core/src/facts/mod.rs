@@ -1,5 +1,6 @@
 //! What was read from the host, and the parsers of the files that it is read from.
 
+pub mod freshness;
 pub mod gpu;
 pub mod kfd;
 mod model;

@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 use gpushim_config::GpuSelector;
 
-use super::gpu::Gpu;
+use super::gpu::{Gpu, uuid_starts_with};
 use crate::wire::inventory::GpuInfo;
 
 /// A numbering of some of the GPUs in `all`. Results are indices into `all`.
@@ -107,10 +107,4 @@ pub fn in_library_order(all: &[Gpu], wanted: impl Fn(&usize) -> bool) -> Vec<usi
     let mut gpus: Vec<usize> = (0..all.len()).filter(wanted).collect();
     gpus.sort_by_key(|gpu| all[*gpu].info.order);
     gpus
-}
-
-/// `prefix` comes from a selector, and so lacks the leading `GPU-` or `MIG-`.
-pub fn uuid_starts_with(uuid: &str, prefix: &str) -> bool {
-    let digits = uuid.split_once('-').map_or(uuid, |(_, digits)| digits);
-    digits.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
 }

@@ -55,6 +55,13 @@ pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) ->
         claim(&allocation.default_gpus, "the allocation");
     }
 
+    let fabric_fault = inventory.driver.as_ref().and_then(|driver| driver.fabric_fault.as_ref());
+    if let Some(fault) = fabric_fault
+        && !own.is_empty()
+    {
+        draft.warn("CUDA may not start", fault);
+    }
+
     let labels = labels(all);
     for (index, reason) in &own {
         let gpu = &all[*index];

@@ -44,6 +44,13 @@ pub fn add(
         peers.insert(index);
     }
 
+    for (gpu, usual) in inventory.with_links_down() {
+        if allocation.reach.contains(&gpu) {
+            let (label, up) = (&labels[gpu], all[gpu].info.links_to_switch);
+            draft.warn("NVLinks are down", format!("{asked}: GPU {label} has {up} of {usual}"));
+        }
+    }
+
     let job = draft.start.job.as_ref();
     if let Some(job) = job.filter(|job| cgroup_hides_peers(job, inventory, &peers)) {
         report_out_of_reach(draft, &asked, job, inventory, peers.is_empty())?;

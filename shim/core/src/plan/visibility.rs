@@ -5,8 +5,8 @@ use gpushim_config::{GpuSelector, words};
 
 use super::draft::Draft;
 use super::mps;
-use crate::facts::gpu::{GpuSet, Inventory};
-use crate::facts::numbering::{in_library_order, uuid_starts_with};
+use crate::facts::gpu::{GpuSet, Inventory, uuid_starts_with};
+use crate::facts::numbering::in_library_order;
 use crate::policy::gpus_of_job;
 use crate::scheduler::Job;
 use crate::vendor::hides_every_gpu;

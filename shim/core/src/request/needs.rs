@@ -1,11 +1,12 @@
 //! Which parts of the host must be probed to plan a request. No other part is read, so a fault in
 //! one cannot stop the container.
 
-use gpushim_config::{Mps, Net};
+use gpushim_config::{Mps, Net, Peers};
 
 use super::asked::Asked;
 use super::companions::Companion;
 use super::model::Request;
+use crate::facts::freshness::Purpose;
 use crate::scheduler::{ConfigFile, Job};
 use crate::start::Start;
 use crate::vendor::Vendor;
@@ -24,6 +25,7 @@ pub struct GpuNeeds<'a> {
     pub vendor: Option<Vendor>,
     /// Whether a start may load the driver's kernel module for this container.
     pub may_load_driver: bool,
+    pub purpose: Purpose,
     pub companions: &'a [Asked<Companion>],
     pub mps: Option<&'a Asked<Mps>>,
     pub scheduler_config: Option<&'static ConfigFile>,
@@ -40,10 +42,12 @@ impl<'a> Needs<'a> {
         let vendor = request.vendor.or(cdi_vendor).or_else(|| start.container.given_gpu_vendor());
         let has_gpus = vendor.is_some() || request.asks_for_gpus_of_any_vendor();
         let asks_for_rdma = request.rdma_or_default(start.config, has_gpus).is_some();
+        let asks_for_peers = request.peers.as_ref().is_some_and(|peers| peers.value != Peers::None);
         Self {
             gpus: has_gpus.then(|| GpuNeeds {
                 vendor,
                 may_load_driver,
+                purpose: if asks_for_peers { Purpose::Links } else { Purpose::Gpus },
                 companions: &request.companions,
                 mps: request.mps.as_ref(),
                 scheduler_config: start

@@ -20,11 +20,20 @@ pub struct CachedDiscovery {
     pub fingerprint: Fingerprint,
     /// The modification time of each of `Discovery::watched`, and then of the stored copy.
     pub watched_times: Vec<Option<SystemTime>>,
+    /// When NVML had answered.
     pub discovered_at: SystemTime,
-    /// Set for a discovery that may be incomplete, and so is repeated soon.
-    pub expires: Option<SystemTime>,
+    /// The time of the first in an unbroken run of discoveries that found the links as they are.
+    pub links_unchanged_since: SystemTime,
+    /// A GPU has failed, is in MIG mode with no instances, or is missing for no known reason.
+    pub is_partial: bool,
+    /// A later discovery has met a failure that this one does not know of.
+    pub is_withdrawn: bool,
     /// The GPUs that the kernel lists and the module's options do not exclude, in PCI order.
     pub cards: Vec<PciAddress>,
+    /// Those of `cards` that the kernel may power down while they are idle.
+    pub may_sleep: Vec<PciAddress>,
+    /// The GPUs that the kernel listed at an earlier discovery, and lists no longer.
+    pub vanished: Vec<PciAddress>,
     pub discovery: Discovery,
     pub stored: Option<StoredDriver>,
     /// From when a start should bring the stored copy up to date. It is `None` once one has.
@@ -51,6 +60,8 @@ pub struct Fingerprint {
     pub bindings: Vec<u64>,
     /// When a DRM device node was last added or removed.
     pub drm_changed: Option<SystemTime>,
+    /// When Fabric Manager last made or removed its socket, as it does when it starts and stops.
+    pub fabric_manager_changed: Option<SystemTime>,
     /// The directory and modification time of each MIG compute instance. An inode number would not
     /// show that an instance was recreated, because procfs reuses the number at once.
     pub mig_instances: Vec<(PathBuf, SystemTime)>,
@@ -71,6 +82,10 @@ pub struct Discovery {
     pub failure: Option<String>,
     /// A GPU is in MIG mode with no instances. Only NVML would show that it has left that mode.
     pub unsettled: bool,
+    /// Why the GPUs cannot use their NVSwitch fabric, if they have one and cannot.
+    pub fabric_fault: Option<String>,
+    /// More GPUs may be linked later. NVML answers alike for a link that is down and for an empty socket.
+    pub links_may_be_down: bool,
 }
 
 /// What the driver says about a whole card, a MIG device or an AMD partition.
@@ -103,6 +118,14 @@ pub struct Mig {
     pub compute_instance: u32,
     /// The minors of the `nvidia-caps` device nodes of the GPU instance and the compute instance.
     pub caps: [u32; 2],
+}
+
+impl Discovery {
+    pub fn has_same_links_as(&self, other: &Self) -> bool {
+        let links = |gpu: &GpuInfo| (gpu.links.len(), gpu.links_to_switch);
+        self.fabric_fault == other.fabric_fault
+            && self.gpus.iter().map(links).eq(other.gpus.iter().map(links))
+    }
 }
 
 impl GpuInfo {

@@ -1,21 +1,19 @@
 //! Checks the GPU driver and its device nodes.
 
-use std::path::Path;
-
 use gpushim_config::{Config, words};
+use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::{Driver, Inventory};
 use gpushim_core::facts::preparation::{Preparation, WantedNode};
 use gpushim_core::vendor::Vendor;
 use gpushim_host::log::PassOver;
 use gpushim_host::probe::nvidia::device_nodes::{DeviceNodes, Majors, gpu_names};
 use gpushim_host::probe::nvidia::modules::find_loader;
-use gpushim_host::probe::nvidia::procfs;
+use gpushim_host::probe::nvidia::{bus, discovery, procfs};
 use gpushim_host::probe::{self, Pending};
-use gpushim_host::system::files::{attribute, names_in};
 
 use super::finding::Finding;
+use super::nvlink;
 
-const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 const CREATE_NODES: &str = "sudo nvidia-modprobe -u -c0 && sudo nvidia-smi";
 const REDISCOVER: &str = "nvidia-smi && sudo gpushimctl discover";
 
@@ -27,7 +25,11 @@ pub fn check(config: &Config) -> (Option<Driver>, Vec<Finding>) {
         return (None, vec![fault]);
     }
     let pending = Pending::default();
-    match probe::gpus::probe_of(probe::gpus::default_vendor()).inventory(config, &pending) {
+    let probe = probe::gpus::probe_of(probe::gpus::default_vendor());
+    let inventory =
+        discovery::recheck(config).and_then(|()| probe.inventory(config, Purpose::Links, &pending));
+    let links = inventory.as_ref().ok().and_then(nvlink::check);
+    match inventory {
         Ok(Inventory { gpus, driver: Some(driver), .. }) => {
             let finding = match &driver.failure {
                 Some(failure) => Finding::fault("driver", failure, REDISCOVER),
@@ -45,7 +47,8 @@ pub fn check(config: &Config) -> (Option<Driver>, Vec<Finding>) {
                     format!("{}, with {} GPUs that this user can open", driver.version, gpus.len()),
                 ),
             };
-            (Some(driver), vec![finding, check_pending_nodes(&pending, config)])
+            let nodes = check_pending_nodes(&pending, config);
+            (Some(driver), [finding, nodes].into_iter().chain(links).collect())
         }
         Ok(Inventory { driver: None, .. }) => (None, vec![without_driver()]),
         Err(error) => {
@@ -57,7 +60,7 @@ pub fn check(config: &Config) -> (Option<Driver>, Vec<Finding>) {
 }
 
 fn without_driver() -> Finding {
-    match names_in(PCI_DEVICES).into_iter().find(|address| is_unbound_nvidia_gpu(address)) {
+    match bus::unbound_gpu() {
         Some(address) => Finding::fault(
             "driver",
             format!("no driver is loaded for the NVIDIA GPU at {address}"),
@@ -65,15 +68,6 @@ fn without_driver() -> Finding {
         ),
         None => Finding::ok("driver", "this host has no GPU"),
     }
-}
-
-/// A GPU that is bound to another driver does not count: it serves a virtual machine or a display.
-fn is_unbound_nvidia_gpu(address: &str) -> bool {
-    let dir = Path::new(PCI_DEVICES).join(address);
-    let is_nvidia = attribute(dir.join("vendor")).is_some_and(|id| id == "0x10de");
-    is_nvidia
-        && attribute(dir.join("class")).is_some_and(|class| class.starts_with("0x03"))
-        && !dir.join("driver").exists()
 }
 
 /// Reports missing device nodes of the kinds that only NVIDIA's tools create.

@@ -11,6 +11,7 @@ mod hooks;
 mod image;
 mod interfaces;
 mod mps;
+mod nvlink;
 mod rdma;
 mod software;
 mod specs;

@@ -5,6 +5,8 @@ mod data;
 mod gpus;
 mod libraries;
 mod mig;
+mod nvlink;
+mod optional;
 mod prefixes;
 mod programs;
 mod root;

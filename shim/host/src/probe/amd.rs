@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use gpushim_cdi::{ContainerEdits, DeviceNode};
 use gpushim_config::{Config, PciAddress};
+use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::{Driver, Gpu, Inventory};
 use gpushim_core::facts::kfd;
 use gpushim_core::facts::preparation::Preparation;
@@ -29,11 +30,15 @@ impl VendorProbe for Amd {
         Path::new(TOPOLOGY).exists()
     }
 
+    fn awaits_driver(&self) -> bool {
+        false
+    }
+
     fn step_to_load_driver(&self) -> Option<Preparation> {
         None
     }
 
-    fn inventory(&self, _: &Config, _: &Pending) -> Result<Inventory> {
+    fn inventory(&self, _: &Config, _: Purpose, _: &Pending) -> Result<Inventory> {
         tracing::debug!("probing AMD's GPUs in {TOPOLOGY}");
         if !self.is_loaded() {
             return Ok(Inventory::without_driver(Vendor::Amd));

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use gpushim_config::Config;
+use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::Inventory;
 use gpushim_core::vendor::Vendor;
 
@@ -19,10 +20,12 @@ pub fn probe_of(vendor: Vendor) -> &'static dyn VendorProbe {
 
 /// The vendor whose GPUs a request means on this host when it names none.
 pub fn default_vendor() -> Vendor {
-    Vendor::default_for_host(|vendor| probe_of(vendor).is_loaded())
+    Vendor::default_for_host(|vendor| {
+        probe_of(vendor).is_loaded() || probe_of(vendor).awaits_driver()
+    })
 }
 
-/// The inventory as a container's start would find it, for commands that only report.
+/// The inventory as the start of a container with peers would find it, for commands that only report.
 pub fn inventory(vendor: Vendor, config: &Config) -> Result<Inventory> {
-    probe_of(vendor).inventory(config, &Pending::default())
+    probe_of(vendor).inventory(config, Purpose::Links, &Pending::default())
 }

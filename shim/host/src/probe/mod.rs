@@ -81,7 +81,7 @@ fn gpu_facts(
 ) -> Result<GpuFacts> {
     let vendor = needs.vendor.unwrap_or_else(gpus::default_vendor);
     let probe = gpus::probe_of(vendor);
-    let inventory = probe.inventory(start.config, pending)?;
+    let inventory = probe.inventory(start.config, needs.purpose, pending)?;
     let is_loaded = inventory.driver.is_some();
     let mut facts = GpuFacts {
         inventory,

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use gpushim_cdi::{ContainerEdits, DeviceNode};
 use gpushim_config::Config;
+use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::Inventory;
 use gpushim_core::facts::preparation::Preparation;
 use gpushim_core::request::{Asked, Companion};
@@ -13,11 +14,14 @@ pub trait VendorProbe {
     /// Whether the driver's kernel module is loaded.
     fn is_loaded(&self) -> bool;
 
+    /// Whether the host has a GPU whose driver is installed, but is loaded only on first use.
+    fn awaits_driver(&self) -> bool;
+
     /// `None` for a driver that the kernel loads by itself.
     fn step_to_load_driver(&self) -> Option<Preparation>;
 
     /// The driver, and the GPUs that the caller can open.
-    fn inventory(&self, config: &Config, pending: &Pending) -> Result<Inventory>;
+    fn inventory(&self, config: &Config, purpose: Purpose, pending: &Pending) -> Result<Inventory>;
 
     /// The device nodes of all the host's GPUs. A caller that is confined to some GPUs can learn
     /// nothing else about the others.

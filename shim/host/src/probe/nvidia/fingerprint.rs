@@ -19,13 +19,15 @@ pub fn read(config: &Config) -> Option<Fingerprint> {
     let kernel_driver = attribute(format!("{}/version", procfs::DIR))?;
     let bound = fs::read_dir(BOUND_GPUS).pass_over(BOUND_GPUS).into_iter().flatten().flatten();
     let module = fs::metadata(MODULE).pass_over(MODULE).map(|module| module.ino());
+    let driver_root = driver_root::of(config);
     Some(Fingerprint {
         format: FORMAT,
-        driver_root: driver_root::of(config).into(),
+        driver_root: driver_root.into(),
         kernel_driver,
         listed: procfs::listed(),
         bindings: bound.map(|entry| entry.ino()).chain(module).collect(),
         drm_changed: modified("/dev/dri"),
+        fabric_manager_changed: modified(driver_root.join("run/nvidia-fabricmanager")),
         mig_instances: mig_instances(),
     })
 }

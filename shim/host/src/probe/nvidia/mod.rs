@@ -1,20 +1,24 @@
 //! NVIDIA's GPUs and driver: what discovery has learnt from NVML, combined with the host's current
 //! device nodes.
 
+pub mod bus;
+mod cache;
 mod companions;
 pub mod device_nodes;
 pub mod discovery;
 pub mod driver_root;
 mod fingerprint;
+mod health;
 pub mod modules;
 pub mod mps;
 pub mod procfs;
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use gpushim_cdi::{ContainerEdits, DeviceNode, Mount};
 use gpushim_config::Config;
+use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::{Driver, Gpu, Inventory};
 use gpushim_core::facts::preparation::Preparation;
 use gpushim_core::request::{Asked, Companion};
@@ -36,18 +40,24 @@ impl VendorProbe for Nvidia {
         procfs::is_loaded()
     }
 
+    fn awaits_driver(&self) -> bool {
+        // Searching the bus is slow, so a host that has none of NVIDIA's software is spared it.
+        modules::is_installed() && bus::unbound_gpu().is_some()
+    }
+
     fn step_to_load_driver(&self) -> Option<Preparation> {
         Some(Preparation::LoadDriver)
     }
 
-    fn inventory(&self, config: &Config, pending: &Pending) -> Result<Inventory> {
+    fn inventory(&self, config: &Config, purpose: Purpose, pending: &Pending) -> Result<Inventory> {
         tracing::debug!("probing NVIDIA's GPUs");
-        let Some((cached, gpu_nodes)) = discovery::load(config)? else {
+        let Some((mut cached, gpu_nodes)) = discovery::load(config, purpose, pending.asked_at)?
+        else {
             return Ok(Inventory::without_driver(Vendor::Nvidia));
         };
         let nodes = DeviceNodes::new(config, pending);
         let mut gpus = Vec::new();
-        for (info, node) in cached.discovery.gpus.into_iter().zip(gpu_nodes) {
+        for (info, node) in cached.discovery.gpus.drain(..).zip(gpu_nodes) {
             if !can_open(node.on_host()) {
                 continue;
             }
@@ -56,6 +66,14 @@ impl VendorProbe for Nvidia {
             if caps.iter().all(|cap| can_read(cap.on_host()) || !cap.on_host().exists()) {
                 gpus.push(Gpu { display: drm::display_nodes(&nodes.dir, &info), info, node, caps });
             }
+        }
+        let had_gpus = !gpus.is_empty();
+        let failure = health::remove_failed(&mut gpus, &cached);
+        if let Some(failure) = &failure
+            && had_gpus
+            && gpus.is_empty()
+        {
+            bail!("{failure}");
         }
         if modules::should_load_modeset(&nodes.dir, cached.discovered_at, config) {
             pending.offer(Preparation::LoadModeset);
@@ -75,7 +93,8 @@ impl VendorProbe for Nvidia {
             control_nodes: nodes.control()?,
             sockets: daemon_sockets(driver_root::of(config)),
             cards: cached.cards,
-            failure: cached.discovery.failure,
+            failure,
+            fabric_fault: cached.discovery.fabric_fault,
         };
         Ok(Inventory { vendor: Vendor::Nvidia, gpus, driver: Some(driver) })
     }

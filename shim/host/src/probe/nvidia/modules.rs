@@ -19,6 +19,19 @@ pub fn find_loader(program: &str, config: &Config) -> Option<PathBuf> {
     trusted_program_in(dirs, program)
 }
 
+/// Whether the host shows a sign of NVIDIA's driver, loaded or not.
+pub(super) fn is_installed() -> bool {
+    const SIGNS: [&str; 6] = [
+        "/usr/bin/nvidia-modprobe",
+        "/usr/bin/nvidia-smi",
+        "/usr/local/nvidia",
+        "/home/kubernetes/bin/nvidia",
+        "/run/current-system/sw/bin/nvidia-smi",
+        "/run/nvidia",
+    ];
+    SIGNS.iter().any(|path| Path::new(path).exists())
+}
+
 /// A file whose modification time says when this caller last tried to load `nvidia-modeset`.
 pub fn modeset_marker() -> Result<PathBuf> {
     Ok(state::dir()?.join("modeset-tried"))

@@ -30,11 +30,23 @@ pub fn listed() -> Vec<PciAddress> {
 
 /// The listed GPUs, without those that the module option `NVreg_ExcludedGpus` keeps from everyone.
 pub fn cards() -> Vec<PciAddress> {
-    let is_excluded = |card: &PciAddress| {
-        let text = attribute(format!("{DIR}/gpus/{card}/information")).unwrap_or_default();
-        text.lines().any(|line| line.starts_with("GPU Excluded:") && line.ends_with("Yes"))
-    };
-    listed().into_iter().filter(|card| !is_excluded(card)).collect()
+    let is_excluded = |card| information(card, "GPU Excluded").is_some_and(|value| value == "Yes");
+    listed().into_iter().filter(|card| !is_excluded(*card)).collect()
+}
+
+pub fn minor(card: PciAddress) -> Option<u32> {
+    information(card, "Device Minor")?.parse().ok()
+}
+
+/// Reading this file enters the driver and can wait for its locks, so only a discovery does it.
+fn information(card: PciAddress, key: &str) -> Option<String> {
+    let text = attribute(format!("{DIR}/gpus/{card}/information"))?;
+    text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim().into()))
+}
+
+/// Whether the module drives an NVSwitch of this host.
+pub fn has_nvswitch() -> bool {
+    !names_in("/proc/driver/nvidia-nvswitch/devices").is_empty()
 }
 
 /// The minor of the `nvidia-caps` device node for `path`, which is relative to `capabilities/`.
