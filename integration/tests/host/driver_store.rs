@@ -77,6 +77,21 @@ fn a_file_that_the_host_loses_stops_no_start() {
 }
 
 #[test]
+fn a_changed_vendor_file_arrives_at_once_and_a_changed_program_after_discover() {
+    on_host(Pairs4, || {
+        let read = |path: &str| asking("gpus=1")?.script(&format!("cat {path}"))?.run();
+        let (vendor_file, program) = ("/etc/OpenCL/vendors/nvidia.icd", "/usr/bin/nvidia-imex");
+        start_with(driver::VERSION)?;
+        write(vendor_file, "libother.so\n")?;
+        write_program(program, "the next version's")?;
+        assert_eq!([read(vendor_file)?, read(program)?], ["libother.so\n", ""]);
+        run("gpushimctl discover")?;
+        assert_eq!(read(program)?, "the next version's");
+        Ok(())
+    });
+}
+
+#[test]
 fn fifty_first_starts_store_the_driver_once() {
     on_host(Pairs4, || {
         let image = image::small()?;

@@ -35,6 +35,7 @@ mod log;
 mod lookups;
 mod lost_state;
 mod mig;
+mod mock_nvml;
 mod mps;
 mod nesting;
 mod net;

@@ -14,7 +14,9 @@ const USES_DRIVER: &str = "nvidia-smi && probe";
 
 /// Returns each path below `dir` with its kind, mode and link target, and each file's checksum.
 fn contents(dir: &Path) -> Result<String> {
-    let script = "(find . -printf '%P %y %m %l\\n'; find . -type f -exec md5sum {} +) | sort";
+    // A cache that gpushim has taken its entries out of lists the same libraries, in other bytes.
+    let script = "(find . -printf '%P %y %m %l\\n'; find . -type f ! -name ld.so.cache -exec md5sum {} +; \
+                  ldconfig -p -C etc/ld.so.cache | grep '=>') | sort";
     command("sh -c").arg(script).current_dir(dir).succeed()
 }
 

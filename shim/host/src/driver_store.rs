@@ -43,20 +43,26 @@ pub fn open(version: &str) -> Result<StoredDriver> {
     Ok(StoredDriver { dir, files })
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Update {
+    /// The copy loses nothing, and keeps its programs and other binaries that have no version in their
+    /// name. An upgrade that is under way may already have removed those, or replaced them.
+    Add,
+    /// The copy becomes what the host has. Dropped files stay on the disk for running containers.
+    Mirror,
+}
+
 /// Stores the files that were found on the host for `version`. The caller must be root, and hold the
 /// discovery lock.
-///
-/// An existing copy only gains files, because an upgrade that is under way may already have removed some
-/// or replaced them with the next version's. Only a library, whose name has the version, is refreshed.
-pub fn update(version: &str, found: &DriverFiles) -> Result<()> {
+pub fn update(version: &str, found: &DriverFiles, how: Update) -> Result<()> {
     let dir = Path::new(DRIVERS).join(version);
-    let earlier = open(version).pass_over("the stored driver").map(|stored| stored.files);
+    let earlier = open(version).pass_over("the stored driver").filter(|_| how == Update::Add).map(|stored| stored.files);
     let is_new = !dir.join(MANIFEST).exists();
     if is_new {
         tracing::debug!("storing driver {version} in {}", dir.display());
     }
     let outcome = fill(&dir, version, earlier.unwrap_or_default(), found);
-    if outcome.is_err() && is_new {
+    if outcome.is_err() && is_new && !is_mounted(version) {
         // The usual cause is a full disk, which half a driver would keep full.
         remove(&dir);
     }
@@ -130,7 +136,8 @@ fn fill(dir: &Path, version: &str, earlier: DriverFiles, found: &DriverFiles) ->
     let is_stored: HashSet<PathBuf> =
         layout::files(&stored).into_iter().map(|(path, _)| path).collect();
     for (path, content) in layout::files(found) {
-        if is_stored.contains(&path) && !path.starts_with(FILES_DIR) {
+        let is_vendor_file = path.extension().is_some_and(|kind| ["json", "icd", "conf"].iter().any(|k| kind == *k));
+        if is_stored.contains(&path) && !path.starts_with(FILES_DIR) && !is_vendor_file {
             continue;
         }
         let target = dir.join(path);
@@ -141,6 +148,7 @@ fn fill(dir: &Path, version: &str, earlier: DriverFiles, found: &DriverFiles) ->
         }
         match &content {
             Content::File(source) => store_file(source, &target, version),
+            Content::Text(text) if fs::read(&target).is_ok_and(|old| old == text.as_bytes()) => Ok(()),
             Content::Text(text) => replace(&target, text.as_bytes(), Access::PUBLIC.durable(0o644)),
         }
         .with_context(|| format!("cannot write {}", target.display()))?;

@@ -7,6 +7,7 @@
 pub mod bundle;
 pub mod bundle_lock;
 pub mod caller;
+pub mod char_links;
 pub mod checkpoint;
 pub mod config;
 pub mod driver_store;

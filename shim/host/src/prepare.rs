@@ -2,13 +2,12 @@
 //! driver, and creating device nodes and their links. Commands that only report never come here.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use gpushim_cdi::{DeviceNode, NodeType};
 use gpushim_config::Config;
 use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::Inventory;
@@ -16,6 +15,8 @@ use gpushim_core::facts::preparation::{Preparation, WantedNode};
 use gpushim_core::vendor::Vendor;
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
+use crate::char_links;
+use crate::driver_store::Update;
 use crate::log::PassOver;
 use crate::probe::Pending;
 use crate::probe::gpus::probe_of;
@@ -52,18 +53,7 @@ pub fn prepare<T>(config: &Config, probe: impl Fn(&Pending) -> Result<T>) -> Res
 /// that an engine will start from a CDI spec, with no call to gpushim that could do it then.
 pub fn inventory(vendor: Vendor, config: &Config) -> Result<Inventory> {
     prepare(config, |pending| probe_of(vendor).inventory(config, Purpose::Gpus, pending))
-}
-
-/// runc names a device to systemd by its link in `/dev/char`, and udev makes none for NVIDIA's device
-/// nodes. Without the link, the container loses the device at the next `systemctl daemon-reload`.
-pub fn link_for_systemd(nodes: &[DeviceNode]) {
-    create_dir("/dev/char".as_ref(), 0o755).pass_over("cannot make /dev/char");
-    for node in nodes {
-        if node.node_type == Some(NodeType::Char) && node.on_host().exists() {
-            let link = format!("/dev/char/{}:{}", node.major, node.minor);
-            symlink(node.on_host(), &link).pass_over(format_args!("cannot make {link}"));
-        }
-    }
+        .inspect(char_links::for_inventory)
 }
 
 fn carry_out(step: &Preparation, config: &Config) -> Result<()> {
@@ -77,7 +67,7 @@ fn carry_out(step: &Preparation, config: &Config) -> Result<()> {
             Ok(replace(&marker, &[], Access::PRIVATE)?)
         }
         Preparation::CreateDeviceNode(wanted) => create_or_load(wanted, config),
-        Preparation::StoreDriver => discovery::store_driver(config),
+        Preparation::StoreDriver => discovery::store_driver(config, Update::Add),
     }
 }
 
@@ -112,7 +102,13 @@ fn ensure_exists(wanted: &WantedNode) -> Result<()> {
     let number = makedev(major.into(), wanted.minor.into());
     let make = |path: &Path| Ok(mknod(path, SFlag::S_IFCHR, Mode::empty(), number)?);
     let temporary = temporary_files().make_in(dir, make)?;
-    fs::set_permissions(temporary.path(), Permissions::from_mode(wanted.mode))?;
+    let mut permissions = Permissions::from_mode(wanted.mode);
+    // The administrator may have chosen who can open the stale one.
+    if let Some(stale) = wanted.path.metadata().pass_over(wanted.path.display()) {
+        chown(temporary.path(), Some(stale.uid()), Some(stale.gid()))?;
+        permissions = stale.permissions();
+    }
+    fs::set_permissions(temporary.path(), permissions)?;
     Ok(temporary.persist(&wanted.path)?)
 }
 

@@ -9,7 +9,7 @@ use gpushim_core::apply;
 use gpushim_core::caller::Caller;
 use gpushim_core::container::Container;
 use gpushim_core::lower::{Target, fingerprint, lower};
-use gpushim_core::plan::Plan;
+use gpushim_core::plan::{Plan, groups};
 use gpushim_core::request::Request;
 use gpushim_core::restore::resources_of;
 use gpushim_core::wire::backup;
@@ -23,7 +23,7 @@ use gpushim_host::runtime::Runtime;
 use gpushim_host::runtime_state::RuntimeState;
 use gpushim_host::state::ContainerStore;
 use gpushim_host::system::programs::current_program;
-use gpushim_host::{caller, prepare, probe, resolve};
+use gpushim_host::{caller, char_links, probe, resolve};
 
 use crate::command_line::{BundleArgs, CommandLine};
 use crate::restore;
@@ -55,9 +55,13 @@ pub fn edit_bundle(
         }
     }
 
-    let plan = resolve::prepare_and_plan(&start)?;
+    let mut plan = resolve::prepare_and_plan(&start)?;
+    groups::warn_if_ignored(&start, &mut plan, &runtime.0);
     if let Some(image_dir) = image_dir {
         restore::check(image_dir, &plan)?;
+    }
+    if line.systemd_cgroup && !(plan.gpus.is_empty() && plan.changes_nothing()) {
+        char_links::for_container(&bundle.container, &plan.edits.device_nodes, config);
     }
     if plan.changes_nothing() {
         bundle.restore(&mut lock)?;
@@ -150,9 +154,6 @@ fn write_plan(
             shared_root::announce_start(&container.root, driver, &store.location, id)
                 .pass_over("cannot mark the root as in use");
         }
-    }
-    if line.systemd_cgroup {
-        prepare::link_for_systemd(&adjustments.edits.device_nodes);
     }
     Ok(())
 }

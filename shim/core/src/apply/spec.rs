@@ -46,11 +46,11 @@ fn edits_of(plan: &Plan, program: &Path) -> Result<ContainerEdits> {
             && replaced_hooks.is_empty(),
         "the plan has changes that a CDI spec cannot express"
     );
-    // Given only paths, the engine reads the current device numbers at each start, and makes the
-    // container's user the owner.
+    // Given no numbers, the engine reads the current ones at each start. It makes the container's user
+    // the owner, and the group serves a process that then changes its user.
     for node in &mut edits.device_nodes {
         let (path, host_path) = (node.path.clone(), node.host_path.take());
-        *node = DeviceNode { path, host_path, ..DeviceNode::default() };
+        *node = DeviceNode { path, host_path, gid: node.gid, ..DeviceNode::default() };
     }
     Ok(edits)
 }

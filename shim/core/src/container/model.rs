@@ -84,9 +84,14 @@ impl Container {
         self.devices().given_paths((node.major, node.minor)).contains(&node.path)
     }
 
+    /// The path, major and minor of each character device that the engine has given explicitly.
+    pub fn given_devices(&self) -> Vec<(&Path, i64, i64)> {
+        self.devices().all_given()
+    }
+
     /// The vendor of the GPUs that the engine has given the container, if it has given any.
     pub fn given_gpu_vendor(&self) -> Option<Vendor> {
-        Vendor::of_device_nodes(&self.devices().all_given())
+        Vendor::of_device_nodes(&self.given_devices())
     }
 
     /// Whether the bundle, as the engine wrote it, lets the container open this device node.

@@ -1,7 +1,7 @@
 //! A plan that is being built, together with the inputs that each step of the planner reads.
 
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use gpushim_cdi::bundle::Env;
@@ -25,6 +25,8 @@ pub struct Draft<'a> {
     pub facts: &'a Facts,
     /// The container has been given the GPUs of all the tasks that share it.
     pub serves_every_task: bool,
+    /// The device nodes that were given without the group that is needed to open them.
+    pub without_group: Vec<PathBuf>,
     pub plan: Plan,
 }
 
@@ -38,6 +40,7 @@ impl<'a> Draft<'a> {
             request: admitted.request(),
             facts,
             serves_every_task: false,
+            without_group: Vec::new(),
             plan: Plan { preparation: facts.preparation.clone(), ..Plan::default() },
         }
     }
@@ -76,6 +79,9 @@ impl<'a> Draft<'a> {
             }
             // A user namespace has no ID for the host's group, and the runtime would refuse it.
             let gid = if self.start.is_remapped() { None } else { node.gid };
+            if gid != node.gid {
+                self.without_group.push(node.path.clone());
+            }
             edits.device_nodes.push(DeviceNode { gid, ..node.clone() });
             if let Some(gid) = gid.filter(|gid| !edits.additional_gids.contains(gid)) {
                 edits.additional_gids.push(gid);

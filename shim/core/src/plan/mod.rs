@@ -6,6 +6,7 @@ mod driver;
 mod env;
 mod fabric;
 mod gpus;
+pub mod groups;
 mod isolation;
 mod memlock;
 mod model;
@@ -71,6 +72,7 @@ pub fn plan(start: &Start, admitted: &Admitted, facts: &Facts) -> Result<Plan> {
     if (has_several_gpus || !rdma.is_empty()) && draft.request.mps.is_none() {
         shm::grow(&mut draft);
     }
+    groups::warn_if_lost(&mut draft);
     warnings::set_variable(start, &mut draft.plan);
     Ok(draft.plan)
 }

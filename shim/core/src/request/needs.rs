@@ -1,7 +1,7 @@
 //! Which parts of the host must be probed to plan a request. No other part is read, so a fault in
 //! one cannot stop the container.
 
-use gpushim_config::{Mps, Net, Peers};
+use gpushim_config::{Mps, Net};
 
 use super::asked::Asked;
 use super::companions::Companion;
@@ -42,7 +42,7 @@ impl<'a> Needs<'a> {
         let vendor = request.vendor.or(cdi_vendor).or_else(|| start.container.given_gpu_vendor());
         let has_gpus = vendor.is_some() || request.asks_for_gpus_of_any_vendor();
         let asks_for_rdma = request.rdma_or_default(start.config, has_gpus).is_some();
-        let asks_for_peers = request.peers.as_ref().is_some_and(|peers| peers.value != Peers::None);
+        let asks_for_peers = request.peers_or_default(start.config).is_some();
         Self {
             gpus: has_gpus.then(|| GpuNeeds {
                 vendor,

@@ -3,6 +3,7 @@
 mod amd;
 mod apply;
 mod formats;
+mod freshness;
 mod gpus;
 mod jobs;
 mod links;

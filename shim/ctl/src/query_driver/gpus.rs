@@ -46,6 +46,8 @@ pub fn read(nvml: &Nvml) -> Result<Discovery> {
 
 /// Adds the GPU's MIG devices if it has any, and otherwise the GPU itself.
 fn add(found: &mut Discovery, device: &Device) -> Result<()> {
+    // NVML knows a GPU's identity without asking the GPU, so only another question shows a failure.
+    optional(device.memory_info(), "cannot read a GPU's memory size")?;
     let pci = device.pci_info()?.bus_id.parse()?;
     let mut gpu = GpuInfo {
         uuid: device.uuid()?,

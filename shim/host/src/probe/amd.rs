@@ -58,8 +58,7 @@ impl VendorProbe for Amd {
             let display = drm::display_nodes(dev, &info);
             Some(Gpu { info, node, caps: Vec::new(), display })
         });
-        let kfd =
-            device_node::read_with_group(dev, "kfd").context("ROCm needs it; reload amdgpu")?;
+        let kfd = device_node::read(dev, "kfd").context("ROCm needs it; reload amdgpu")?;
         let driver = Driver {
             version: attribute("/sys/module/amdgpu/version").unwrap_or("amdgpu".into()),
             control_nodes: vec![kfd],

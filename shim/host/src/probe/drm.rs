@@ -15,6 +15,6 @@ pub fn display_nodes(dev_dir: &Path, gpu: &GpuInfo) -> Vec<DeviceNode> {
 
 /// Returns `None` unless the caller can open `dri/NAME`.
 pub fn open_node(dev_dir: &Path, name: &str) -> Option<DeviceNode> {
-    let node = device_node::read_with_group(dev_dir, &format!("dri/{name}"));
+    let node = device_node::read(dev_dir, &format!("dri/{name}"));
     node.pass_over("a DRM device node").filter(|node| can_open(node.on_host()))
 }

@@ -67,6 +67,7 @@ pub fn fit_to_host(
         if let Some(known) = expected.iter().find(|known| known.on_host() == node.on_host()) {
             (node.node_type, node.major, node.minor) = (known.node_type, known.major, known.minor);
             node.file_mode = node.file_mode.or(known.file_mode);
+            node.gid = node.gid.or(known.gid);
         } else {
             device_node::complete(node)?;
             host_paths.push(node.on_host());

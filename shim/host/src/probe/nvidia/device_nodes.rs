@@ -133,13 +133,16 @@ impl<'a> DeviceNodes<'a> {
             return device_node::read(&self.dir, name);
         };
         if self.pending.offer(Preparation::CreateDeviceNode(wanted)) {
+            // A stale device node's replacement keeps its mode and group.
+            let stale = device_node::read(&self.dir, name).pass_over("a stale device node");
+            let node = stale.unwrap_or_else(|| device_node::named(&self.dir, name));
             return Ok(DeviceNode {
                 node_type: Some(NodeType::Char),
                 // The major is not known until the module is loaded.
                 major: self.majors.of(driver).unwrap_or(0).into(),
                 minor: minor.into(),
-                file_mode: Some(mode),
-                ..device_node::named(&self.dir, name)
+                file_mode: node.file_mode.or(Some(mode)),
+                ..node
             });
         }
         if modprobe_args.is_empty() {

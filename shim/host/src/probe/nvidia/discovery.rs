@@ -18,6 +18,7 @@ use tracing::{Level, debug};
 use super::cache::{self, Found, Wanted};
 use super::device_nodes::{dev_dir, gpu_names};
 use super::{bus, driver_root, fingerprint, health, procfs};
+use crate::driver_store::Update;
 use crate::log::{self, PassOver};
 use crate::system::device_node::{can_open, can_read};
 use crate::system::files::{create_dir, modified};
@@ -57,9 +58,14 @@ pub(super) fn load(
     cache::with_gpu_nodes(discover(&dir, config, Vanished::IsFailure)?, wanted.dev_dir).map(Some)
 }
 
-/// Discovers again, even if the cache is fresh, and accepts that any missing GPU was removed on purpose.
+/// Discovers again, even if the cache is fresh, and accepts that any missing GPU or file was removed on
+/// purpose.
 pub fn refresh(config: &Config) -> Result<()> {
-    discover_now(config, Vanished::Forget)
+    discover_now(config, Vanished::Forget)?;
+    if procfs::is_loaded() && is_root() {
+        store_driver(config, Update::Mirror).pass_over("the stored driver");
+    }
+    Ok(())
 }
 
 /// Asks NVML about the GPUs' health now. Later starts act on the answer.
@@ -79,12 +85,15 @@ fn discover_now(config: &Config, vanished: Vanished) -> Result<()> {
 
 /// Only the host's root user keeps a copy of the driver.
 pub(super) fn should_store(store_after: Option<SystemTime>) -> bool {
-    store_after.is_some_and(|time| time <= SystemTime::now())
-        && state::dir().is_ok_and(|dir| dir == Path::new(state::HOST_DIR))
+    store_after.is_some_and(|time| time <= SystemTime::now()) && is_root()
+}
+
+fn is_root() -> bool {
+    state::dir().is_ok_and(|dir| dir == Path::new(state::HOST_DIR))
 }
 
 /// Brings the stored driver up to date with the cached discovery, and notes that in the cache.
-pub fn store_driver(config: &Config) -> Result<()> {
+pub fn store_driver(config: &Config, how: Update) -> Result<()> {
     let _lock = lock(state::HOST_DIR.as_ref(), config)?;
     let found = cache::find(&Wanted {
         fingerprint: fingerprint::read(config).context("the driver has just been unloaded")?,
@@ -99,9 +108,9 @@ pub fn store_driver(config: &Config) -> Result<()> {
     else {
         return Ok(());
     };
-    let Discovery { version, files, .. } = &cached.discovery;
+    let Discovery { version, files, is_uninstalled, .. } = &cached.discovery;
     driver_store::remove_unused(Some(version));
-    let outcome = driver_store::update(version, files);
+    let outcome = driver_store::update(version, files, if *is_uninstalled { Update::Add } else { how });
     cached.stored = driver_store::open(version).pass_over("the stored driver");
     cached.store_after = outcome.is_err().then(|| SystemTime::now() + STORE_RETRY);
     // The times of the host's directories stay, so that a change made meanwhile is still noticed.
