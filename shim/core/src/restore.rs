@@ -27,6 +27,8 @@ pub fn resources_of(plan: &Plan) -> Resources {
         // These concern hooks that only a `create` runs.
         drops_toolkit_hook: _,
         stands_in_for: _,
+        // CRIU refuses to checkpoint a mount that a hook has made from the host.
+        replaceable_sources: _,
         // These do not change the container.
         preparation: _,
         decisions: _,

@@ -56,7 +56,10 @@ pub enum Update {
 /// discovery lock.
 pub fn update(version: &str, found: &DriverFiles, how: Update) -> Result<()> {
     let dir = Path::new(DRIVERS).join(version);
-    let earlier = open(version).pass_over("the stored driver").filter(|_| how == Update::Add).map(|stored| stored.files);
+    let earlier = open(version)
+        .pass_over("the stored driver")
+        .filter(|_| how == Update::Add)
+        .map(|stored| stored.files);
     let is_new = !dir.join(MANIFEST).exists();
     if is_new {
         tracing::debug!("storing driver {version} in {}", dir.display());
@@ -136,7 +139,8 @@ fn fill(dir: &Path, version: &str, earlier: DriverFiles, found: &DriverFiles) ->
     let is_stored: HashSet<PathBuf> =
         layout::files(&stored).into_iter().map(|(path, _)| path).collect();
     for (path, content) in layout::files(found) {
-        let is_vendor_file = path.extension().is_some_and(|kind| ["json", "icd", "conf"].iter().any(|k| kind == *k));
+        let is_vendor_file =
+            path.extension().is_some_and(|kind| ["json", "icd", "conf"].iter().any(|k| kind == *k));
         if is_stored.contains(&path) && !path.starts_with(FILES_DIR) && !is_vendor_file {
             continue;
         }
@@ -148,7 +152,9 @@ fn fill(dir: &Path, version: &str, earlier: DriverFiles, found: &DriverFiles) ->
         }
         match &content {
             Content::File(source) => store_file(source, &target, version),
-            Content::Text(text) if fs::read(&target).is_ok_and(|old| old == text.as_bytes()) => Ok(()),
+            Content::Text(text) if fs::read(&target).is_ok_and(|old| old == text.as_bytes()) => {
+                Ok(())
+            }
             Content::Text(text) => replace(&target, text.as_bytes(), Access::PUBLIC.durable(0o644)),
         }
         .with_context(|| format!("cannot write {}", target.display()))?;

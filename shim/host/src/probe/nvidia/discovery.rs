@@ -110,7 +110,8 @@ pub fn store_driver(config: &Config, how: Update) -> Result<()> {
     };
     let Discovery { version, files, is_uninstalled, .. } = &cached.discovery;
     driver_store::remove_unused(Some(version));
-    let outcome = driver_store::update(version, files, if *is_uninstalled { Update::Add } else { how });
+    let outcome =
+        driver_store::update(version, files, if *is_uninstalled { Update::Add } else { how });
     cached.stored = driver_store::open(version).pass_over("the stored driver");
     cached.store_after = outcome.is_err().then(|| SystemTime::now() + STORE_RETRY);
     // The times of the host's directories stay, so that a change made meanwhile is still noticed.
