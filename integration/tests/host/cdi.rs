@@ -101,6 +101,8 @@ fn a_cached_spec_gives_the_same_edit_and_never_outlives_its_text() {
         let edited = || {
             let bundle = asking("")?;
             edit_only(bundle.annotate("cdi.k8s.io/a", "a.b/c=0")?)?;
+            // The poststop hook has a hash of the variables.
+            bundle.edit(|config| config["hooks"] = Value::Null)?;
             anyhow::Ok(bundle.config()?.to_string().replace(&bundle.id, ""))
         };
         write("/etc/cdi/a.yaml", spec(1))?;

@@ -191,7 +191,9 @@ fn an_excluded_gpu_is_not_waited_for() {
             "Model: \t\t A40\nGPU Excluded:\t Yes\n",
         )?;
         assert_eq!(asking("gpus=all")?.probe()?.cuda, uuids(Pairs4, &[0, 1, 2, 3]));
-        assert_eq!(names("/run/gpushim"), ["containers", "inventory.json", "inventory.lock"]);
+        let mut caches = names("/run/gpushim");
+        caches.retain(|name| name.starts_with("inventory"));
+        assert_eq!(caches, ["inventory.json", "inventory.lock"]);
         Ok(())
     });
 }

@@ -31,7 +31,8 @@ fn remains(bundle: &Bundle) -> Result<[Vec<String>; 4]> {
         .count();
     Ok([
         paths("/run/gpushim")?,
-        names(&bundle.dir),
+        // Each new edit takes the other of the backup's two names.
+        names(&bundle.dir).iter().map(|name| name.replace("history-2", "history-1")).collect(),
         paths(&bundle.changes)?,
         vec![host_network()?, mounts.to_string()],
     ])

@@ -144,13 +144,14 @@ fn on_top_of_the_gpu_operator_only_peers_rdma_and_interfaces_are_added() {
     on_host(Pairs4, || {
         let node = |name: &str| json!({ "path": format!("/dev/{name}") });
         let device = |gpu: &gpushim_integration::machines::Gpu| json!({ "name": gpu.uuid, "containerEdits": { "deviceNodes": [node(&format!("nvidia{}", gpu.minor))] } });
-        let library = driver::library_dir(Path::new("/")).join("libcuda.so.1");
-        let mount =
-            json!({ "hostPath": library, "containerPath": library, "options": ["bind", "ro"] });
+        let mounts = ["libcuda.so.1", "libnvidia-ml.so.1"].map(|name| {
+            let library = driver::library_dir(Path::new("/")).join(name);
+            json!({ "hostPath": library, "containerPath": library, "options": ["bind", "ro"] })
+        });
         let spec = json!({
             "cdiVersion": "0.5.0", "kind": "k8s.device-plugin.nvidia.com/gpu",
             "devices": Pairs4.machine().gpus.iter().map(device).collect::<Vec<_>>(),
-            "containerEdits": { "deviceNodes": [node("nvidiactl"), node("nvidia-uvm")], "mounts": [mount] },
+            "containerEdits": { "deviceNodes": [node("nvidiactl"), node("nvidia-uvm")], "mounts": mounts },
         });
         write("/var/run/cdi/plugin.json", spec.to_string())?;
         start_cluster("--default")?;

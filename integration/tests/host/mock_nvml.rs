@@ -88,17 +88,18 @@ fn discovery_reads_each_of_the_mocks_machines() {
     on_host(Plain, || {
         let mock = Mock::install()?;
         // The B200 profile has links, but no switch for them to reach.
-        for (name, model, linked) in [
-            ("a100", "A100", 7),
-            ("h100", "H100", 7),
-            ("b200", "B200", 0),
-            ("gb200", "GB200", 7),
-            ("gb300", "GB300", 7),
-            ("l40s", "L40S", 0),
-            ("t4", "T4", 0),
+        for (name, model, is_linked) in [
+            ("a100", "A100", true),
+            ("h100", "H100", true),
+            ("b200", "B200", false),
+            ("gb200", "GB200", true),
+            ("gb300", "GB300", true),
+            ("l40s", "L40S", false),
+            ("t4", "T4", false),
         ] {
             let mut gpus = mock.load(name, |text| text)?.gpus;
             gpus.sort_by_key(|gpu| gpu.pci.clone());
+            let linked = if is_linked { gpus.len() - 1 } else { 0 };
             let listing = json_of("list")?;
             let rows = listing["gpus"].as_array().context("no GPUs")?;
             assert_eq!((rows.len(), &listing["problems"]), (gpus.len(), &json!([])), "{name}");

@@ -232,7 +232,13 @@ fn docker_starts_a_container_from_its_checkpoint() {
         let before = look()?;
         docker("checkpoint create job first").succeed()?;
         docker("wait job").succeed()?;
-        docker("start --checkpoint first job").succeed()?;
+        // Docker 26 cannot upload the checkpoint to containerd until that has collected its own copy.
+        let mut outcome = Ok(String::new());
+        wait_until("containerd takes the checkpoint", || {
+            outcome = docker("start --checkpoint first job").succeed();
+            !outcome.as_ref().is_err_and(|error| error.to_string().contains("already exists"))
+        })?;
+        outcome?;
         assert_eq!(look()?, before);
         Ok(())
     });

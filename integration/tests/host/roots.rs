@@ -71,7 +71,9 @@ fn a_stopped_docker_container_and_a_build_keep_nothing_of_the_driver() {
                 diff.lines().filter(|line| !line.starts_with('C')).map(String::from).collect();
             anyhow::Ok((added, contents(&export(&id)?)?))
         };
-        for script in ["true", "ldconfig", "echo mine >/usr/lib/mine; kill -9 $$"] {
+        for script in
+            ["true", "ldconfig", "mkdir -p /usr/lib; echo mine >/usr/lib/mine; kill -9 $$"]
+        {
             assert_eq!(files_after("gpushim", script)?, files_after("runc", script)?, "{script}");
         }
 

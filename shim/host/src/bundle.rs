@@ -14,6 +14,7 @@ use crate::system::files;
 use crate::system::replace::{Access, replace, replace_after, sweep};
 
 pub const MAX_CONFIG_BYTES: u64 = 16 << 20;
+pub(crate) const MAX_BACKUP_BYTES: u64 = 4 * MAX_CONFIG_BYTES;
 
 pub struct Bundle {
     /// The container as its engine made it, without any earlier edit by gpushim.
@@ -110,7 +111,10 @@ impl Bundle {
 
     fn write(&self, bytes: &[u8], lock: &mut BundleLock) -> Result<()> {
         *lock = replace_after(&self.config, bytes, self.access()?, |new| lock.successor(new))?;
-        if let Some(earlier) = &self.earlier_edit {
+        // Podman writes an imported container's edited file again at each start, so its backup must stay.
+        if let Some(earlier) = &self.earlier_edit
+            && !engine::made_bundle(&self.container.dir)
+        {
             files::discard(&self.config.with_file_name(earlier.backup_name));
         }
         Ok(())
@@ -133,7 +137,7 @@ impl Bundle {
 
 fn undo_edit(config: &Path, backup_name: &str, current: &[u8]) -> Result<Vec<u8>> {
     let undo = || {
-        let bytes = files::read(&config.with_file_name(backup_name), 4 * MAX_CONFIG_BYTES)?;
+        let bytes = files::read(&config.with_file_name(backup_name), MAX_BACKUP_BYTES)?;
         Backup::parse(&bytes)?.undo_edit(current)
     };
     undo().with_context(|| {

@@ -1,11 +1,13 @@
-//! gpushim's file in the image directory of a CRIU checkpoint. Engines carry it along with CRIU's files.
+//! gpushim's files in the image directory of a CRIU checkpoint. Engines carry them along with CRIU's files.
 
 use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use gpushim_core::wire::backup;
 use gpushim_core::wire::checkpoint::{FILE_NAME, Resources};
 
+use crate::bundle::MAX_BACKUP_BYTES;
 use crate::system::files;
 use crate::system::replace::{Access, replace};
 
@@ -33,4 +35,17 @@ pub fn read(image_dir: &Path) -> Result<Option<Resources>> {
 /// An image directory can be used again, for another container.
 pub fn remove(image_dir: &Path) {
     files::discard(&image_dir.join(FILE_NAME));
+}
+
+/// Copies each backup of a `config.json` that the directory `to` lacks, or all of them if `overwrite`.
+pub fn copy_backups(from: &Path, to: &Path, overwrite: bool) -> Result<()> {
+    for name in backup::FILE_NAMES {
+        let (source, target) = (from.join(name), to.join(name));
+        if source.exists() && (overwrite || !target.exists()) {
+            let copy =
+                || replace(&target, &files::read(&source, MAX_BACKUP_BYTES)?, Access::PRIVATE);
+            copy().with_context(|| format!("cannot copy {}", source.display()))?;
+        }
+    }
+    Ok(())
 }

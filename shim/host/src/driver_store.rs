@@ -17,7 +17,7 @@ use gpushim_core::wire::driver::{
 use gpushim_core::wire::inventory::StoredDriver;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
-use crate::inject::layout;
+use crate::driver_layout;
 use crate::log::PassOver;
 use crate::system::files::{self, create_dir, names_in};
 use crate::system::replace::{Access, replace, sweep, temporary_files};
@@ -37,7 +37,7 @@ pub fn open(version: &str) -> Result<StoredDriver> {
     let dir = Path::new(DRIVERS).join(version);
     let files = serde_json::from_slice(&files::read(&dir.join(MANIFEST), MAX_MANIFEST_BYTES)?)?;
     check_usable(&dir)?;
-    for (path, _) in layout::files(&files) {
+    for (path, _) in driver_layout::files(&files) {
         ensure!(dir.join(&path).is_file(), "{} lacks {}", dir.display(), path.display());
     }
     Ok(StoredDriver { dir, files })
@@ -48,7 +48,7 @@ pub enum Update {
     /// The copy loses nothing, and keeps its programs and other binaries that have no version in their
     /// name. An upgrade that is under way may already have removed those, or replaced them.
     Add,
-    /// The copy becomes what the host has. Dropped files stay on the disk for running containers.
+    /// The copy becomes what the host has. Dropped libraries stay on the disk for running containers.
     Mirror,
 }
 
@@ -137,8 +137,8 @@ fn fill(dir: &Path, version: &str, earlier: DriverFiles, found: &DriverFiles) ->
     }
     check_usable(dir)?;
     let is_stored: HashSet<PathBuf> =
-        layout::files(&stored).into_iter().map(|(path, _)| path).collect();
-    for (path, content) in layout::files(found) {
+        driver_layout::files(&stored).into_iter().map(|(path, _)| path).collect();
+    for (path, content) in driver_layout::files(found) {
         let is_vendor_file =
             path.extension().is_some_and(|kind| ["json", "icd", "conf"].iter().any(|k| kind == *k));
         if is_stored.contains(&path) && !path.starts_with(FILES_DIR) && !is_vendor_file {
@@ -160,7 +160,14 @@ fn fill(dir: &Path, version: &str, earlier: DriverFiles, found: &DriverFiles) ->
         .with_context(|| format!("cannot write {}", target.display()))?;
     }
     add_to_manifest(&mut stored, found, dir, &is_stored);
-    layout::create_links(&dir.join(LIB_DIR), &layout::library_links(&stored, None))?;
+    driver_layout::create_links(&dir.join(LIB_DIR), &driver_layout::library_links(&stored, None))?;
+    // A program that is not in the manifest would still be found through PATH.
+    for program in names_in(dir.join(BIN_DIR)).into_iter().map(|name| dir.join(BIN_DIR).join(name))
+    {
+        if !stored.programs.contains(&program) {
+            files::discard(&program);
+        }
+    }
     if stored == earlier {
         return Ok(());
     }

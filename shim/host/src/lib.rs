@@ -10,6 +10,7 @@ pub mod caller;
 pub mod char_links;
 pub mod checkpoint;
 pub mod config;
+mod driver_layout;
 pub mod driver_store;
 pub mod inject;
 pub mod log;

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use gpushim_config::Config;
-use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::Inventory;
 use gpushim_core::facts::preparation::{Preparation, WantedNode};
+use gpushim_core::request::Purpose;
 use gpushim_core::vendor::Vendor;
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 

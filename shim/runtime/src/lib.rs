@@ -13,6 +13,7 @@ mod low_level;
 mod oci_state;
 mod restore;
 mod sharing;
+mod start;
 mod toolkit_cdi_hook;
 mod toolkit_hook;
 
@@ -72,6 +73,7 @@ fn as_runtime(line: &CommandLine) -> Result<Infallible> {
         Verb::Restore { target, image_dir } => {
             log::show_warnings_to_container();
             let dir = restore::image_dir(*image_dir, target.dir, &runtime);
+            restore::bring_back_backups(&dir, target.dir)?;
             create::edit_bundle(
                 target,
                 Some(&dir),
@@ -81,6 +83,9 @@ fn as_runtime(line: &CommandLine) -> Result<Infallible> {
                 &config,
                 config_error,
             )?;
+        }
+        Verb::Start { id } => {
+            start::repeat_warnings(id, line).pass_over("cannot repeat the container's warnings");
         }
         Verb::Checkpoint(args) => restore::note_resources(args, line, existing)?,
         Verb::Exec(args) => new_args = exec::adjust(args, line, &runtime, existing, &config)?,

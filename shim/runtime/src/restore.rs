@@ -1,6 +1,6 @@
 //! `checkpoint`, which notes what the container has, and `restore`, which gives it the same again.
 
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, anyhow};
 use gpushim_core::container::engine;
@@ -8,8 +8,6 @@ use gpushim_core::plan::Plan;
 use gpushim_core::restore::{check_restorable, check_unchanged, resources_of};
 use gpushim_core::wire::checkpoint::{FILE_NAME, Resources};
 use gpushim_core::wire::state::ContainerState;
-use gpushim_host::bundle::Bundle;
-use gpushim_host::bundle_lock::BundleLock;
 use gpushim_host::checkpoint;
 use gpushim_host::runtime::Runtime;
 use gpushim_host::runtime_state::{Kind, RuntimeState};
@@ -45,14 +43,19 @@ pub fn note_resources(
         return Ok(());
     };
     checkpoint::write(image_dir, &resources)?;
-    // Podman exports `config.json` without its backup, and keeps an imported one as the container's own
-    // for good. The runtime has its own copy of the edit by now.
+    // Podman exports the edited `config.json` with the checkpoint, but not its backup.
     match config.parent() {
-        Some(dir) if engine::made_bundle(dir) => {
-            Bundle::open(dir)?.restore(&mut BundleLock::default())
-        }
+        Some(dir) if engine::made_bundle(dir) => checkpoint::copy_backups(dir, image_dir, true),
         _ => Ok(()),
     }
+}
+
+/// Gives a bundle that an engine has imported the backup that its `config.json` names.
+pub fn bring_back_backups(image_dir: &Path, bundle_dir: &Path) -> Result<()> {
+    if engine::made_bundle(&absolute(bundle_dir)?) {
+        checkpoint::copy_backups(image_dir, bundle_dir, false)?;
+    }
+    Ok(())
 }
 
 /// The directory that the runtime will restore from. It enters the bundle before it opens a relative

@@ -7,11 +7,16 @@ pub fn made_bundle(dir: &Path) -> bool {
     let mut names = dir.iter().rev().map(|name| name.to_str().unwrap_or_default());
     let [name, parent, grandparent] = [(); 3].map(|()| names.next().unwrap_or_default());
     let containerd = grandparent.starts_with("io.containerd.runtime.");
-    let podman_or_crio = name == "userdata" && grandparent.ends_with("-containers");
     let slurm = name.starts_with("task-") && parent.starts_with("oci-job");
     let buildkit =
         parent == "executor" && (grandparent == "buildkit" || grandparent.starts_with("runc-"));
-    containerd || podman_or_crio || slurm || buildkit
+    containerd || is_podmans_or_crios(dir) || slurm || buildkit
+}
+
+/// Whether `dir` is a bundle in the storage that Podman and CRI-O share.
+pub fn is_podmans_or_crios(dir: &Path) -> bool {
+    let storage = dir.iter().nth_back(2).and_then(|name| name.to_str());
+    dir.ends_with("userdata") && storage.is_some_and(|name| name.ends_with("-containers"))
 }
 
 /// Whether containerd, Podman or CRI-O wrote this file for a single `exec --process`.

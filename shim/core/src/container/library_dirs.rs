@@ -1,16 +1,22 @@
 //! The directories in which a container's programs look for libraries.
 
-use std::env::consts::ARCH;
 use std::path::PathBuf;
 
 use crate::vendor::cuda_compat;
 
+const MULTIARCH: &str = if cfg!(target_arch = "aarch64") {
+    "aarch64-linux-gnu"
+} else if cfg!(target_arch = "powerpc64") {
+    "powerpc64le-linux-gnu"
+} else {
+    "x86_64-linux-gnu"
+};
 const MAX_FROM_VARIABLE: usize = 64;
 
 /// The directories that glibc's loader searches with no cache and no search path. Debian's come first,
 /// then Red Hat's, and then those of distributions that have neither.
 pub fn default_dirs() -> [PathBuf; 6] {
-    let multiarch = format!("lib/{ARCH}-linux-gnu");
+    let multiarch = format!("lib/{MULTIARCH}");
     let dirs = [
         &format!("/usr/{multiarch}"),
         &format!("/{multiarch}"),

@@ -5,20 +5,13 @@
 
 use std::time::{Duration, SystemTime};
 
+use crate::request::Purpose;
 use crate::wire::inventory::CachedDiscovery;
 
 const USUAL_LIFETIME: Duration = Duration::from_secs(3600);
 /// A failed GPU shifts the ordinals that hide peers, so a start with peers trusts the cache for less.
 const LINKS_LIFETIME: Duration = Duration::from_secs(600);
 const FAULT_LIFETIME: Duration = Duration::from_secs(60);
-
-/// What the caller will rely on.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Purpose {
-    Gpus,
-    /// The GPUs, and the links between them.
-    Links,
-}
 
 impl CachedDiscovery {
     /// A discovery that ended after `asked_at` is always fresh, so that one start asks NVML only once.

@@ -18,5 +18,5 @@ pub use self::annotations::{Scope, is_request_annotation};
 pub use self::asked::Asked;
 pub use self::companions::{Companion, VendorRdma};
 pub use self::model::Request;
-pub use self::needs::{GpuNeeds, Needs};
+pub use self::needs::{GpuNeeds, Needs, Purpose};
 pub use self::visible::{asks_nvidias_toolkit, may_ask_by_default};

@@ -6,10 +6,17 @@ use gpushim_config::{Mps, Net};
 use super::asked::Asked;
 use super::companions::Companion;
 use super::model::Request;
-use crate::facts::freshness::Purpose;
 use crate::scheduler::{ConfigFile, Job};
 use crate::start::Start;
 use crate::vendor::Vendor;
+
+/// What the caller will rely on in a discovery.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Purpose {
+    Gpus,
+    /// The GPUs, and the links between them.
+    Links,
+}
 
 pub struct Needs<'a> {
     pub gpus: Option<GpuNeeds<'a>>,

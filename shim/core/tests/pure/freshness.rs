@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use gpushim_core::facts::freshness::Purpose;
+use gpushim_core::request::Purpose;
 use gpushim_core::wire::inventory::{CachedDiscovery, Discovery, FORMAT, Fingerprint};
 use proptest::prelude::*;
 

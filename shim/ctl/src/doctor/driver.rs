@@ -1,9 +1,9 @@
 //! Checks the GPU driver and its device nodes.
 
 use gpushim_config::{Config, words};
-use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::{Driver, Inventory};
 use gpushim_core::facts::preparation::{Preparation, WantedNode};
+use gpushim_core::request::Purpose;
 use gpushim_core::vendor::Vendor;
 use gpushim_host::log::PassOver;
 use gpushim_host::probe::nvidia::device_nodes::{DeviceNodes, Majors, gpu_names};

@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 use gpushim_core::wire::driver::{Content, DriverFiles};
 use gpushim_core::wire::spec::APPTAINER_LIB_DIR;
 
-use super::layout::aliases;
 use super::libraries::GBM_BACKEND;
+use crate::driver_layout::aliases;
 use crate::system::files::create_dir;
 use crate::system::replace::{Access, replace};
 

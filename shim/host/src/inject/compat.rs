@@ -3,7 +3,7 @@
 
 use std::fs;
 use std::io::{Read, Seek};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use elf::endian::AnyEndian;
 use elf::note::Note;
@@ -12,29 +12,12 @@ use gpushim_core::vendor::cuda_compat;
 use gpushim_core::wire::driver::DriverMount;
 use serde::Deserialize;
 
+use crate::driver_layout::Compat;
 use crate::log::PassOver;
 use crate::system::elf::{open_library, parse};
 use crate::system::rootfs::{Root, path_of};
 
 const MAX_FILES: usize = 256;
-
-pub(crate) struct Compat {
-    dir: PathBuf,
-    version: String,
-    names: Vec<String>,
-}
-
-impl Compat {
-    /// The image's counterpart of one of the host's libraries.
-    pub fn replacement_of(&self, host_name: &str) -> Option<PathBuf> {
-        let name = format!("{}.so.{}", host_name.split_once(".so.")?.0, self.version);
-        self.names.contains(&name).then(|| self.dir.join(name))
-    }
-
-    pub fn files(&self) -> impl Iterator<Item = (&str, PathBuf)> {
-        self.names.iter().map(|name| (name.as_str(), self.dir.join(name)))
-    }
-}
 
 /// The image's compat libraries, if they should be used instead of the host's.
 pub(super) fn find(image: &Root, driver: &DriverMount) -> Option<Compat> {

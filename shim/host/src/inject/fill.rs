@@ -12,12 +12,12 @@ use gpushim_core::wire::driver::{
 use nix::sys::stat::{Mode, mkdirat, umask};
 use nix::unistd::symlinkat;
 
-use super::compat::{self, Compat};
+use super::compat;
 use super::editor::Editor;
-use super::layout::{self, Links};
 use super::loader::Registered;
 use super::overmount::Overmount;
 use super::{hide_gpus, libraries, loader, parallel};
+use crate::driver_layout::{self, Compat, Links};
 use crate::log::PassOver;
 use crate::system::rootfs::{Root, path_of};
 
@@ -45,11 +45,11 @@ pub fn fill(image: &Root, dir: &Path, driver: &DriverMount) -> Result<Mounts> {
     let binds = if driver.store.is_some() { Vec::new() } else { create_mount_points(driver)? };
 
     let compat = compat::find(image, driver);
-    let links = layout::library_links(&driver.files, compat.as_ref());
+    let links = driver_layout::library_links(&driver.files, compat.as_ref());
     let compat_links = compat.is_some().then(|| Path::new(CONTAINER_DIR).join(LIB_DIR));
     if let Some(dir) = &compat_links {
         fs::create_dir(dir)?;
-        layout::create_links(dir, &links)?;
+        driver_layout::create_links(dir, &links)?;
     }
 
     let editor = Editor::new(image, driver.writes);
@@ -74,7 +74,7 @@ pub fn fill(image: &Root, dir: &Path, driver: &DriverMount) -> Result<Mounts> {
 
 /// Lays the driver's directory out with an empty file for each of the host's, and returns the binds.
 fn create_mount_points(driver: &DriverMount) -> Result<Vec<(PathBuf, PathBuf)>> {
-    let files = layout::files(&driver.files);
+    let files = driver_layout::files(&driver.files);
     let mut dirs: BTreeSet<&Path> = files.iter().filter_map(|(path, _)| path.parent()).collect();
     dirs.extend([Path::new(BIN_DIR), Path::new(LIB_DIR)]);
     for dir in dirs {
@@ -90,7 +90,10 @@ fn create_mount_points(driver: &DriverMount) -> Result<Vec<(PathBuf, PathBuf)>> 
             }
         }
     }
-    layout::create_links(LIB_DIR.as_ref(), &layout::library_links(&driver.files, None))?;
+    driver_layout::create_links(
+        LIB_DIR.as_ref(),
+        &driver_layout::library_links(&driver.files, None),
+    )?;
     Ok(binds)
 }
 

@@ -8,10 +8,9 @@ use std::path::{Path, PathBuf};
 use gpushim_core::container::library_dirs;
 use gpushim_core::wire::driver::{DriverMount, FILES_DIR, LIB_DIR, Library};
 
-use super::compat::Compat;
 use super::editor::Editor;
-use super::layout::aliases;
 use super::overmount::Overmount;
+use crate::driver_layout::{Compat, aliases};
 use crate::probe::root::{glibc_dir, has_driver};
 use crate::system::files::is_same_file;
 use crate::system::rootfs::{Root, path_of};

@@ -10,7 +10,6 @@ pub mod enroot;
 mod fill;
 mod hide_gpus;
 pub mod late_bind;
-pub(crate) mod layout;
 mod libraries;
 mod loader;
 mod overmount;

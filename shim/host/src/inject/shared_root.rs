@@ -110,8 +110,7 @@ fn is_in_use(layer: &Layer) -> bool {
 /// Until the runtime switches its root, a container's process sees the layer at the host's path.
 fn has_mounted_driver(its_root: &Path, layer: &Layer) -> bool {
     let path = its_root.join(layer.root.strip_prefix("/").unwrap_or(&layer.root));
-    let (Ok(image), Some(dir)) = (Root::open(&path), layer.mount_points.first()) else {
-        return false;
-    };
-    is_same_file(&path, &layer.root) && matches!(image.image_dir(dir), Err(Errno::EXDEV))
+    let Ok(image) = Root::open(&path) else { return false };
+    let is_mounted = |dir: &PathBuf| matches!(image.image_dir(dir), Err(Errno::EXDEV));
+    is_same_file(&path, &layer.root) && layer.mount_points.iter().any(is_mounted)
 }

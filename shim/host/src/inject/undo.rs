@@ -16,7 +16,9 @@ use nix::fcntl::{AtFlags, readlinkat};
 use nix::sys::stat::{SFlag, fstatat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
-use super::loader::{DRIVER_CONFIG, MAIN_CONFIG, MAX_CONFIG_BYTES, include_line, path_in};
+use super::loader::{
+    DRIVER_CONFIG, MAIN_CONFIG, MAX_CONFIG_BYTES, include_line, path_in, sweep_in,
+};
 use crate::log::PassOver;
 use crate::system::replace::{Access, replace};
 use crate::system::rootfs::{Root, path_of};
@@ -50,12 +52,13 @@ pub fn remove_additions(layer: &Layer) -> Result<()> {
 /// Puts the original back, or takes the driver's entries out of a cache that `ldconfig` has rewritten.
 fn restore_cache(image: &Root, added: &[&Path]) -> Result<()> {
     let path = Path::new(loader_cache::PATH);
-    let Some(bytes) = image.read_image_file(path, 3 * loader_cache::MAX_BYTES)? else {
-        return Ok(());
-    };
+    let bytes = image.read_image_file(path, 3 * loader_cache::MAX_BYTES)?.unwrap_or_default();
     if let Some(original) = original_of(&bytes) {
         return rewrite(image, path, original);
     }
+    // The driver hook may have been killed while it wrote its files.
+    sweep_in(image, "/etc");
+    sweep_in(image, "/etc/ld.so.conf.d");
     let mut cache = LoaderCache::parse(&bytes).context("it is not a loader cache")?;
     let names: HashSet<_> =
         added.iter().filter_map(|path| Some(path.file_name()?.as_bytes())).collect();

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use gpushim_config::Config;
-use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::Inventory;
+use gpushim_core::request::Purpose;
 use gpushim_core::vendor::Vendor;
 
 use super::amd::Amd;

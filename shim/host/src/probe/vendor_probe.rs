@@ -3,9 +3,9 @@
 use anyhow::Result;
 use gpushim_cdi::{ContainerEdits, DeviceNode};
 use gpushim_config::Config;
-use gpushim_core::facts::freshness::Purpose;
 use gpushim_core::facts::gpu::Inventory;
 use gpushim_core::facts::preparation::Preparation;
+use gpushim_core::request::Purpose;
 use gpushim_core::request::{Asked, Companion};
 
 use super::pending::Pending;

@@ -134,7 +134,10 @@ impl<'a> Walk<'a> {
         }
         // In a user namespace, root's files and other users' files show the same owner. Only in a
         // directory like /tmp could another user have made the entry without root's help.
-        let is_in_shared_dir = self.reached.as_ref().is_some_and(|dir| dir.mode() & S_IWOTH != 0);
+        // Rootless Docker's /etc has that mode too, but is a private tmpfs of the caller's.
+        let is_shared =
+            |dir: &Metadata| dir.mode() & S_IWOTH != 0 && dir.uid() != geteuid().as_raw();
+        let is_in_shared_dir = self.reached.as_ref().is_some_and(is_shared);
         let remedy = match self.owners {
             Owners::Root => "run `sudo gpushimctl discover` first",
             Owners::RootAndCaller if is_in_shared_dir => {

@@ -34,6 +34,9 @@ pub enum Verb<'a> {
         target: BundleArgs<'a>,
         image_dir: Option<&'a Path>,
     },
+    Start {
+        id: &'a str,
+    },
     Checkpoint(CheckpointArgs<'a>),
     Exec(Box<ExecArgs<'a>>),
     Delete {
@@ -73,6 +76,7 @@ impl<'a> CommandLine<'a> {
                 target: parse_bundle_args(rest, &CRIU)?,
                 image_dir: Scan::of(rest, &CRIU, None).path(&["image-path"]),
             }),
+            "start" => Some(Verb::Start { id: Scan::of(rest, &OTHER, None).id(rest)? }),
             "checkpoint" => parse_checkpoint(rest).map(Verb::Checkpoint),
             "exec" => ExecArgs::parse(rest, args.len() - rest.len()).map(Box::new).map(Verb::Exec),
             "delete" => Some(Verb::Delete { id: Scan::of(rest, &DELETE, None).id(rest)? }),

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use gpushim_cdi::DeviceNode;
-use gpushim_core::facts::freshness::Purpose;
+use gpushim_core::request::Purpose;
 use gpushim_core::wire::hash::stable_hash;
 use gpushim_core::wire::inventory::{CachedDiscovery, Discovery, Fingerprint};
 

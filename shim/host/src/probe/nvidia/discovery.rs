@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use gpushim_config::{Config, PciAddress};
-use gpushim_core::facts::freshness::Purpose;
+use gpushim_core::request::Purpose;
 use gpushim_core::wire::driver::is_in_driver_dir;
 use gpushim_core::wire::inventory::{CachedDiscovery, Discovery, QUERY_COMMAND};
 use tracing::{Level, debug};
@@ -109,6 +109,7 @@ pub fn store_driver(config: &Config, how: Update) -> Result<()> {
         return Ok(());
     };
     let Discovery { version, files, is_uninstalled, .. } = &cached.discovery;
+    sweep(state::HOST_DIR.as_ref());
     driver_store::remove_unused(Some(version));
     let outcome =
         driver_store::update(version, files, if *is_uninstalled { Update::Add } else { how });

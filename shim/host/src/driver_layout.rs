@@ -7,7 +7,24 @@ use std::path::{Path, PathBuf};
 
 use gpushim_core::wire::driver::{BIN_DIR, Content, DriverFiles, FILES_DIR, Library, data_path};
 
-use super::compat::Compat;
+/// An image's CUDA forward-compatibility libraries.
+pub struct Compat {
+    pub dir: PathBuf,
+    pub version: String,
+    pub names: Vec<String>,
+}
+
+impl Compat {
+    /// The image's counterpart of one of the host's libraries.
+    pub fn replacement_of(&self, host_name: &str) -> Option<PathBuf> {
+        let name = format!("{}.so.{}", host_name.split_once(".so.")?.0, self.version);
+        self.names.contains(&name).then(|| self.dir.join(name))
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = (&str, PathBuf)> {
+        self.names.iter().map(|name| (name.as_str(), self.dir.join(name)))
+    }
+}
 
 /// The links in the directory `lib`, by name. A target in the image is only ever followed inside the
 /// container.
