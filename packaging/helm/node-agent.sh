@@ -91,8 +91,11 @@ label() {
 }
 
 set_up() {
-  # Check that the configuration parses before it is copied to the node.
-  GPUSHIM_CONFIG=/config/config.toml gpushimctl explain --gpus none >/dev/null
+  # Check that the configuration parses before it is copied to the node. gpushimctl reads a copy,
+  # because the kubelet gives a ConfigMap's directory a mode that lets everyone write.
+  mkdir -p /etc/gpushim
+  cat /config/config.toml >/etc/gpushim/config.toml
+  gpushimctl explain --gpus none >/dev/null
   for program in gpushimctl gpushim; do put "$BIN_DIR/$program" 755 <"$(command -v $program)"; done
   set -- --name "$NAME"
   [ "$DEFAULT" != true ] || set -- "$@" --default
