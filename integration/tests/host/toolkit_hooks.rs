@@ -276,6 +276,20 @@ fn an_unknown_hook_is_skipped_with_a_warning_and_an_unknown_option_is_refused() 
 }
 
 #[test]
+fn a_memory_limit_is_refused_and_its_hook_does_not_stop_other_containers() {
+    on_host(Pairs4, || {
+        let bundle = with_hook("noop")?;
+        let limits = hook(CDI_HOOK, "apply-cuda-memory-limits --driver-root / --gpu-id GPU-1");
+        bundle.push("/hooks/createRuntime", json!({ "path": CDI_HOOK, "args": limits["args"] }))?;
+        bundle.run()?;
+        for bundle in [bundle, asking("gpus=0")?] {
+            assert_refused(bundle.env("NVIDIA_GPU_MEMORY_LIMIT=4096")?, "cannot limit GPU memory")?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn doctor_names_a_hook_that_cannot_run() {
     on_host(Pairs4, || {
         for (hook, status, text) in [

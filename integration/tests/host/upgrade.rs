@@ -186,6 +186,40 @@ fn old_specs_work_under_podman_with_plain_runc_and_through_the_shim() {
 }
 
 #[test]
+fn an_image_or_a_directory_that_an_earlier_start_wrote_into_gets_the_whole_driver() {
+    on_host(Pairs4, || {
+        for (is_layer, read_only) in [(true, false), (false, true), (false, false)] {
+            let root = image::small()?;
+            for line in fs::read_to_string(fixture("root/links.txt"))?.lines() {
+                let (path, target) = line.split_once(' ').context("no target")?;
+                link(target, root.join(path))?;
+            }
+            restore("root/ld.so.cache", root.join("etc/ld.so.cache"))?;
+            restore("root/0-gpushim.conf", root.join("etc/ld.so.conf.d/0-gpushim.conf"))?;
+            let bundle = Bundle::new(&root)?;
+            if !is_layer {
+                bundle.edit(|config| {
+                    config["root"] = json!({ "path": root, "readonly": read_only })
+                })?;
+            }
+            let library = driver::library_dir(Path::new("/")).join("libcuda.so");
+            let script = format!(
+                "/usr/bin/nvidia-smi && cat /etc/OpenCL/vendors/* && test -s {} && probe",
+                library.display()
+            );
+            let output = bundle.ask("gpus=3")?.script(&script)?.run()?;
+            assert_has(&output, "GPU 0: NVIDIA A40");
+            assert_has(&output, "libnvidia-opencl.so.1");
+            assert_eq!(output.parse::<Report>()?.cuda, uuids(Pairs4, &[3]));
+            // That link keeps dpkg from unpacking firmware.
+            let seen_root = if is_layer { bundle.root() } else { root };
+            assert_eq!(seen_root.join("lib/firmware/nvidia").is_symlink(), read_only);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn an_old_configuration_and_inventory_do_not_stop_a_start() {
     on_host(Pairs4, || {
         restore("config.toml", host::CONFIG)?;

@@ -198,9 +198,8 @@ fn stand_in(
     container: &Container,
     program: &Path,
 ) {
-    let hook_name = toolkit_hooks::STAGE;
-    let replacement = |path: &PathBuf, args: &[String]| {
-        if !missing.contains(path) || Task::parse(path, args).is_none() {
+    let replacement = |hook_name, path: &PathBuf, args: &[String]| {
+        if !missing.contains(path) || Task::parse_at(hook_name, path, args).is_none() {
             return None;
         }
         // gpushim tells from its first argument which program it is to be.
@@ -209,12 +208,14 @@ fn stand_in(
         let env = vec![gpushim_cdi::DEFAULT_HOOK_ENV.into()];
         Some(gpushim_cdi::Hook { hook_name, path: program.into(), args, env, timeout: None })
     };
-    for (index, hook) in container.bundle.hooks.at(hook_name).iter().enumerate() {
-        let new = replacement(&hook.path, &hook.args);
-        adjustments.replaced_hooks.extend(new.map(|new| (index, new)));
+    for stage in toolkit_hooks::STAGES {
+        for (index, hook) in container.bundle.hooks.at(stage).iter().enumerate() {
+            let new = replacement(stage, &hook.path, &hook.args);
+            adjustments.replaced_hooks.extend(new.map(|new| (index, new)));
+        }
     }
-    for hook in adjustments.edits.hooks.iter_mut().filter(|hook| hook.hook_name == hook_name) {
-        if let Some(new) = replacement(&hook.path, &hook.args) {
+    for hook in &mut adjustments.edits.hooks {
+        if let Some(new) = replacement(hook.hook_name, &hook.path, &hook.args) {
             *hook = gpushim_cdi::Hook { timeout: hook.timeout, ..new };
         }
     }

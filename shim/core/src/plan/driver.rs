@@ -36,6 +36,7 @@ pub fn add(draft: &mut Draft, facts: &GpuFacts, own: &GpuSet) -> Result<()> {
         draft.note("driver", format!("not added, as {} is mounted already", path.display()));
         return Ok(());
     }
+    requirements::refuse_memory_limit(draft.container)?;
     // enroot calls no hook when its container stops.
     let writes = root::allowed_writes(draft.container, &facts.root, !draft.start.caller.is_enroot);
     add_sockets(draft, driver, writes);

@@ -12,16 +12,16 @@ use gpushim_cdi::HookStage;
 use super::model::Plan;
 use crate::container::Container;
 use crate::facts::specs::SpecDevices;
+use crate::request::requirements;
 use crate::wire::decision::Decision;
 use crate::wire::toolkit_hook::{Task, name_of};
 
-/// The only stage at which the toolkit puts its hooks. At the others a hook either does not see the
-/// container's mounts, or is a program of the image.
-pub const STAGE: HookStage = HookStage::CreateContainer;
+/// The stages at which the toolkit puts its hooks.
+pub const STAGES: [HookStage; 2] = [HookStage::CreateRuntime, HookStage::CreateContainer];
 
 /// The toolkit's programs that the container's hooks call. Only these need to be looked for on the host.
 pub fn programs<'a>(container: &'a Container, specs: &'a SpecDevices) -> BTreeSet<&'a Path> {
-    let called = calls(container, specs).map(|(program, _)| program);
+    let called = calls(container, specs).map(|(_, program, _)| program);
     called.filter(|program| name_of(program).is_some()).collect()
 }
 
@@ -32,11 +32,11 @@ pub fn stand_in(
     specs: &SpecDevices,
     missing: &[PathBuf],
 ) -> Result<()> {
-    for (program, args) in calls(container, specs) {
+    for (stage, program, args) in calls(container, specs) {
         if !missing.iter().any(|other| other == program) {
             continue;
         }
-        let Some(task) = Task::parse(program, args) else { continue };
+        let Some(task) = Task::parse_at(stage, program, args) else { continue };
         let task = task.with_context(|| {
             format!(
                 "{} is missing, and gpushim cannot stand in for it (install NVIDIA's toolkit, or \
@@ -44,6 +44,9 @@ pub fn stand_in(
                 program.display()
             )
         })?;
+        if task == Task::ApplyCudaMemoryLimits {
+            requirements::refuse_memory_limit(container)?;
+        }
         let mut decide = |reason, warning| {
             let subject = format!("hook {}", program.display());
             plan.decisions.push(Decision { subject, reason, warning });
@@ -60,13 +63,15 @@ pub fn stand_in(
     Ok(())
 }
 
-/// The program and the arguments of each hook that the bundle or a spec has at `STAGE`.
+/// The stage, the program and the arguments of each hook that the bundle or a spec has at `STAGES`.
 fn calls<'a>(
     container: &'a Container,
     specs: &'a SpecDevices,
-) -> impl Iterator<Item = (&'a Path, &'a [String])> {
-    let in_bundle = container.bundle.hooks.at(STAGE).iter().map(|hook| (&*hook.path, &*hook.args));
+) -> impl Iterator<Item = (HookStage, &'a Path, &'a [String])> {
+    let in_bundle = STAGES.into_iter().flat_map(|stage| {
+        container.bundle.hooks.at(stage).iter().map(move |hook| (stage, &*hook.path, &*hook.args))
+    });
     let in_specs = specs.defined.iter().flat_map(|device| &device.edits.hooks);
-    let in_specs = in_specs.filter(|hook| hook.hook_name == STAGE);
-    in_bundle.chain(in_specs.map(|hook| (&*hook.path, &*hook.args)))
+    let in_specs = in_specs.filter(|hook| STAGES.contains(&hook.hook_name));
+    in_bundle.chain(in_specs.map(|hook| (hook.hook_name, &*hook.path, &*hook.args)))
 }

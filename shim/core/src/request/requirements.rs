@@ -3,6 +3,7 @@
 
 use std::cmp::Ordering;
 
+use anyhow::{Result, bail};
 use gpushim_cdi::bundle::Env;
 
 use super::asked::origin;
@@ -39,6 +40,20 @@ pub fn unmet(container: &Container, version: &str) -> Vec<(String, String)> {
         }
     }
     unmet
+}
+
+/// Version 1.21 of the toolkit limits a container's GPU memory. Without the limit, the container could
+/// take the memory of others that share its GPU.
+pub fn refuse_memory_limit(container: &Container) -> Result<()> {
+    for name in ["NVIDIA_GPU_MEMORY_LIMIT", "NVIDIA_GPU_MEMORY_REQUEST"] {
+        if let Some(value) = container.env(name).filter(|value| !value.trim().is_empty()) {
+            bail!(
+                "{}: gpushim cannot limit GPU memory; unset the variable, or use MIG",
+                origin(name, value)
+            );
+        }
+    }
+    Ok(())
 }
 
 /// `None` for a constraint that the driver's version does not settle, such as `brand=tesla`.

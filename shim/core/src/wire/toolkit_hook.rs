@@ -4,6 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use gpushim_cdi::HookStage;
 
 use crate::vendor::cuda_compat;
 
@@ -25,6 +26,8 @@ pub enum Task {
     },
     DisableDeviceNodeModification,
     UpdateApplicationProfile,
+    /// gpushim sets no limit, and so refuses a container that asks for one.
+    ApplyCudaMemoryLimits,
     Noop,
     /// The toolkit warns of a hook that it does not know, and lets the container start. This holds
     /// the warning.
@@ -55,6 +58,17 @@ impl Task {
             Some((name, options)) => Self::parse_hook(name, options).with_context(|| name.clone()),
             None => Ok(Self::Unknown("it names no hook".into())),
         })
+    }
+
+    /// Like `parse`, and also returns `None` if gpushim cannot do that hook's work at `stage`. Only a
+    /// `createContainer` hook sees the container's mounts.
+    pub fn parse_at(stage: HookStage, program: &Path, args: &[String]) -> Option<Result<Self>> {
+        let task = Self::parse(program, args)?;
+        let needs_no_mounts =
+            matches!(task, Ok(Self::ApplyCudaMemoryLimits | Self::Noop | Self::Unknown(_)));
+        (stage == HookStage::CreateContainer
+            || (stage == HookStage::CreateRuntime && needs_no_mounts))
+            .then_some(task)
     }
 
     /// Like `parse`, for a call that has reached gpushim, where only `args` still names the program.
@@ -89,6 +103,9 @@ impl Task {
                 options(&[]).map(|_| Self::DisableDeviceNodeModification)?
             }
             "update-application-profile" => options(&[]).map(|_| Self::UpdateApplicationProfile)?,
+            "apply-cuda-memory-limits" => {
+                options(&["driver-root", "gpu-id"]).map(|_| Self::ApplyCudaMemoryLimits)?
+            }
             "noop" => Self::Noop,
             _ => Self::Unknown(format!("gpushim does not know the hook {name:?}")),
         })

@@ -1,7 +1,6 @@
 //! Checks that the hooks of a CDI spec can run.
 
 use gpushim_cdi::{Hook, HookStage, Spec};
-use gpushim_core::plan::toolkit_hooks::STAGE;
 use gpushim_core::wire::toolkit_hook::Task;
 use gpushim_host::probe::hooks::is_missing;
 
@@ -26,7 +25,7 @@ pub fn why_skipped(spec: &Spec) -> Option<String> {
 }
 
 fn task_of(hook: &Hook) -> Option<anyhow::Result<Task>> {
-    if hook.hook_name == STAGE { Task::parse(&hook.path, &hook.args) } else { None }
+    Task::parse_at(hook.hook_name, &hook.path, &hook.args)
 }
 
 fn without_program(spec: &Spec) -> impl Iterator<Item = &Hook> {

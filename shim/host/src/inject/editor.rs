@@ -62,15 +62,26 @@ impl<'a> Editor<'a> {
         }
         let (dir, name) =
             (self.dir(&path.with_file_name(""))?, path.file_name().unwrap_or_default());
-        // Earlier releases put links here.
-        if readlinkat(&dir, name).is_ok_and(|target| is_in_driver_dir(target.as_ref())) {
-            unlinkat(&dir, name, UnlinkatFlags::NoRemoveDir).pass_over(path.display());
-        }
         self.note([path])?;
-        if create_empty(&dir, name.as_ref()).pass_over(path.display()).is_some() {
+        let created = create_empty(&dir, name.as_ref()).or_else(|_| {
+            self.remove_old_link(path);
+            create_empty(&dir, name.as_ref())
+        });
+        if created.pass_over(path.display()).is_some() {
             self.give_to_owner(&dir, [name]);
         }
         self.image.image_file(path).context("it is not a regular file of the image")
+    }
+
+    /// Earlier releases made links to the driver where there now are mount points.
+    pub fn remove_old_link(&self, path: &Path) {
+        let name = path.file_name().unwrap_or_default();
+        if self.check_writable().is_ok()
+            && let Ok(dir) = self.image.image_dir(&path.with_file_name(""))
+            && readlinkat(&dir, name).is_ok_and(|target| is_in_driver_dir(target.as_ref()))
+        {
+            unlinkat(&dir, name, UnlinkatFlags::NoRemoveDir).pass_over(path.display());
+        }
     }
 
     /// Makes each name in the directory `path` a link to its target. An existing link is replaced if

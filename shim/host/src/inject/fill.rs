@@ -134,6 +134,7 @@ fn mount_at_usual_paths(editor: &Editor, driver: &DriverMount) -> Result<Vec<Ove
     for name in driver.files.programs.iter().filter_map(|program| program.file_name()) {
         wanted.push((Path::new("/usr/bin").join(name), Path::new(BIN_DIR).join(name)));
     }
+    editor.remove_old_link(&Path::new(FIRMWARE).join("nvidia"));
     for (path, _) in &driver.files.data {
         // Empty firmware that stays in a root would be harmful if that root is ever booted.
         if editor.is_temporary() || !path.starts_with(FIRMWARE) {

@@ -7,9 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use gpushim_cdi::HookStage;
 use gpushim_core::container::Container;
 use gpushim_core::loader_cache::{self, Entry, LoaderCache};
-use gpushim_core::plan::toolkit_hooks::STAGE;
 use gpushim_core::vendor::cuda_compat::numbers;
 use gpushim_core::wire::driver::RootWrites;
 use gpushim_core::wire::toolkit_hook::Task;
@@ -37,7 +37,7 @@ pub fn register(
     task: &Task,
     container: &Container,
 ) -> Result<()> {
-    let hooks = container.bundle.hooks.at(STAGE).iter();
+    let hooks = container.bundle.hooks.at(HookStage::CreateContainer).iter();
     let others = hooks.filter_map(|hook| Task::parse_call(&hook.args)?.pass_over("a hook"));
     let (mut compat_dir, mut dirs) = (None, Vec::new());
     for task in others.chain([task.clone()]) {

@@ -8,6 +8,7 @@ mod writable;
 
 use anyhow::{Context, Result};
 use gpushim_core::container::Container;
+use gpushim_core::request::requirements;
 use gpushim_core::wire::toolkit_hook::Task;
 use nix::sys::stat::{Mode, umask};
 
@@ -37,6 +38,7 @@ pub fn carry_out(task: &Task, container: &Container) -> Result<()> {
             devices::mask_parameters(image).context("cannot mask the driver's parameters")
         }
         Task::UpdateApplicationProfile => devices::write_profile(image, writable),
+        Task::ApplyCudaMemoryLimits => requirements::refuse_memory_limit(container),
         Task::Noop => Ok(()),
         Task::Unknown(reason) => {
             tracing::warn!("the hook is skipped, as {reason}");
