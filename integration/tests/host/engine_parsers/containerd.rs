@@ -228,6 +228,124 @@ fn uninstall_removes_the_copy_in_nvidias_later_file() {
 }
 
 #[test]
+fn nvidias_copy_of_the_dump_is_installed_into_and_cleaned() {
+    on_host(Plain, || {
+        with_each_release(|_| {
+            // Under containerd 2, this gives a drop-in of version 3 beside a main file of version 2.
+            let copy_dump = || {
+                let mut dump = parse_toml(&run("containerd config dump")?)?;
+                let plugins = dump["plugins"].as_object_mut().context("no plugins")?;
+                plugins.retain(|_, plugin| plugin["containerd"]["runtimes"].is_object());
+                let drop_in = json!({ "version": dump["version"], "plugins": dump["plugins"] });
+                write(NVIDIA_FILE, toml_edit::ser::to_string_pretty(&drop_in)?)
+            };
+            let runc = runtime(V2, "runc", "SystemdCgroup = true");
+            write(CONFIG, format!("version = 2\n{IMPORTS}{runc}"))?;
+            ctl("install containerd --default")?;
+            copy_dump()?;
+            assert_eq!(default_program()?, PROGRAM);
+            ctl("uninstall")?;
+            assert_eq!(cri_of(CONFIG)?["containerd"]["default_runtime_name"], "runc");
+            assert!(!engine_files()?.contains("gpushim"));
+            assert_installs("gpushim", "")
+        })
+    });
+}
+
+#[test]
+fn uninstall_leaves_containerd_1_a_default_runtime_in_a_file_that_gpushims_had_hidden() {
+    on_host(Plain, || {
+        write(CONFIG, format!("version = 2\n{IMPORTS}"))?;
+        ctl("install containerd --config /etc/containerd/conf.d/gpushim.toml")?;
+        write(NVIDIA_FILE, format!("version = 2\n{}", runtime(V2, "nvidia", "")))?;
+        default_entry(&cri_of(CONFIG)?)?;
+        ctl("uninstall")?;
+        assert_eq!(default_entry(&cri_of(CONFIG)?)?["runtime_type"], "io.containerd.runc.v2");
+        Ok(())
+    });
+}
+
+#[test]
+fn containerd_2_starts_once_the_only_file_with_runtimes_is_removed() {
+    on_host(Plain, || {
+        link(host::tool("containerd2")?.join("containerd"), "/usr/local/bin/containerd")?;
+        write(CONFIG, format!("version = 3\n{IMPORTS}"))?;
+        write(NVIDIA_FILE, format!("version = 2\n{}", runtime(V2, "nvidia", "")))?;
+        ctl("install containerd --default")?;
+        assert_eq!(default_program()?, PROGRAM);
+        fs::remove_file(NVIDIA_FILE)?;
+        default_entry(&cri_of(CONFIG)?)?;
+        follow_doctor("containerd", "gpushim")?;
+        assert_eq!(default_program()?, PROGRAM);
+        Ok(())
+    });
+}
+
+#[test]
+fn containerd_2_takes_runtimes_of_version_3_from_a_configuration_of_version_2() {
+    on_host(Plain, || {
+        link(host::tool("containerd2")?.join("containerd"), "/usr/local/bin/containerd")?;
+        let runc = runtime(V3, "runc", "SystemdCgroup = true");
+        write(CONFIG, format!("version = 2\n{runc}"))?;
+        assert_installs("gpushim", "")?;
+        write(CONFIG, format!("version = 2\n{IMPORTS}"))?;
+        write("/etc/containerd/conf.d/site.toml", runc)?;
+        assert_installs("gpushim", "")?;
+        write(NVIDIA_FILE, format!("version = 3\n{}", runtime(V3, "nvidia", "")))?;
+        ctl("install containerd --default")?;
+        fs::remove_file(NVIDIA_FILE)?;
+        assert_eq!(default_program()?, PROGRAM);
+        Ok(())
+    });
+}
+
+/// No Debian suite has a containerd after 2.1, so a script gives only the version.
+#[test]
+fn a_later_containerd_has_default_imports_and_converts_each_file() {
+    on_host(Plain, || {
+        fs::remove_file("/usr/local/bin/containerd")?;
+        let site = runtime(V2, "runc", "SystemdCgroup = true");
+        write("/etc/containerd/conf.d/site.toml", format!("version = 3\n{site}"))?;
+        for (release, main, uses_systemd) in [
+            ("v2.3.8", "version = 4\n".to_owned(), false),
+            ("2.3.0+ds1", format!("version = 4\n{IMPORTS}"), true),
+            ("v2.3.9", "version = 4\n".to_owned(), true),
+            ("v2.4.4", "version = 4\nimports = []\n".to_owned(), false),
+            ("v2.4.4", "version = 3\n".to_owned(), true),
+        ] {
+            let script = format!("#!/bin/sh\necho containerd package {release} revision\n");
+            write_program("/usr/local/bin/containerd", script)?;
+            write(CONFIG, &main)?;
+            ctl("install containerd")?;
+            let plugins = parse_toml(&fs::read_to_string(CONFIG)?)?["plugins"].take();
+            let runtimes = &plugins["io.containerd.cri.v1.runtime"]["containerd"]["runtimes"];
+            let options = &runtimes["gpushim"]["options"];
+            assert_eq!(
+                (&options["BinaryName"], options["SystemdCgroup"] == true),
+                (&json!(PROGRAM), uses_systemd),
+                "{release} {main}"
+            );
+            ctl("uninstall")?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_file_that_nothing_imports_is_pointed_out() {
+    on_host(Plain, || {
+        let output = ctl("install containerd --default --config /etc/containerd/conf.d/a.toml")?;
+        assert_has(
+            &output,
+            "does not load this file. To set that one up, install without --config",
+        );
+        ctl("install containerd --default")?;
+        assert_eq!(default_program()?, PROGRAM);
+        Ok(())
+    });
+}
+
+#[test]
 fn doctor_repairs_an_install_that_a_later_file_overrides() {
     on_host(Plain, || {
         with_each_release(|release| {
@@ -280,7 +398,9 @@ fn each_refusal_leads_to_an_install() {
                 install,
                 "set `version = 2` at its top, and give each plugin the full name",
             )?;
-            replace_in(CONFIG, "[plugins.cri]", &format!("version = 2\n[{V2}]"))?;
+            replace_in(CONFIG, "[plugins.cri]", "version = 2\n[plugins.cri]")?;
+            assert_advised(install, "the plugin name \"cri\", which is of version 1")?;
+            replace_in(CONFIG, "[plugins.cri]", &format!("[{V2}]"))?;
             assert_installs("gpushim", "")?;
 
             let drop_in = "/etc/containerd/conf.d/gpushim.toml";
@@ -292,9 +412,17 @@ fn each_refusal_leads_to_an_install() {
             replace_in(CONFIG, "version = 2\n", &format!("version = 2\n{IMPORTS}"))?;
             if release == 1 {
                 assert_advised(&into_drop_in, "leave out --config")?;
-                replace_in(CONFIG, "enable_selinux", "systemd_cgroup")?;
-                assert_advised(install, "systemd_cgroup, with which")?;
-                replace_in(CONFIG, "systemd_cgroup = true", "")?;
+                let text = fs::read_to_string(CONFIG)?;
+                for (key, line) in [
+                    ("systemd_cgroup", "systemd_cgroup = true"),
+                    ("no_pivot", "containerd.no_pivot = true"),
+                    ("default_runtime", "containerd.default_runtime.runtime_type = 'a.b'"),
+                ] {
+                    write(CONFIG, format!("{text}{line}"))?;
+                    assert_advised(install, &format!("{key}, with which"))?;
+                    ctl("install containerd --dry-run")?;
+                }
+                write(CONFIG, text)?;
             } else {
                 assert_installs("gpushim", &format!("--config {drop_in}"))?;
                 write(CONFIG, format!("version = 3\n{IMPORTS}{}", runtime(V3, "runc", "")))?;

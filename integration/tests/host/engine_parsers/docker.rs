@@ -152,11 +152,41 @@ fn docker_starts_after_an_uninstall_that_follows_the_removal_of_nvidias_toolkit(
 }
 
 #[test]
-fn a_daemon_without_a_unit_is_asked_for_its_flags() {
+fn crun_does_not_come_back_as_the_default_without_its_entry() {
+    on_host(Plain, || {
+        let crun = r#""crun": {"path": "/usr/bin/crun"}"#;
+        write(CONFIG, format!(r#"{{"default-runtime": "crun", "runtimes": {{{crun}}}}}"#))?;
+        ctl("install docker --default")?;
+        replace_in(CONFIG, &format!("{crun},"), "")?;
+        ctl("uninstall")?;
+        assert_eq!(serde_json::from_slice::<Value>(&fs::read(CONFIG)?)?, json!({ "runtimes": {} }));
+        validate("")
+    });
+}
+
+#[test]
+fn an_install_after_the_removal_of_nvidias_hook_takes_its_place() {
+    on_host(Plain, || {
+        let hook = "nvidia-container-runtime-hook";
+        write_program(format!("/usr/bin/{hook}"), "#!/bin/sh\n")?;
+        assert_has(&ctl("install docker")?, "If you remove NVIDIA's toolkit, run this again");
+        fs::remove_file(format!("/usr/bin/{hook}"))?;
+        ctl("install docker")?;
+        assert_eq!(on_path(hook).context(hook)?.canonicalize()?, Path::new(PROGRAM));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_daemon_that_no_unit_has_started_is_asked_for_its_flags() {
     on_host(Plain, || {
         docker::configure()?;
         let daemon = start("--default-runtime runc")?;
-        assert_advised("install docker --default", "restart the daemon without --default-runtime")?;
+        let advice = "restart the daemon without --default-runtime";
+        assert_advised("install docker --default", advice)?;
+        // The package brings its unit to a host without systemd too.
+        add_docker()?;
+        assert_advised("install docker --default", advice)?;
         stop(daemon)?;
         ctl("install docker --default")?;
         validate("")

@@ -1,6 +1,7 @@
-//! Podman with the real program, and CRI-O and k3s, which have no package, by their files.
+//! Podman and Slurm with the real programs, and CRI-O and k3s, which have no package, by their files.
 
 use gpushim_integration::podman::{self, podman};
+use gpushim_integration::slurm::{self, srun};
 
 use super::steps::*;
 use crate::support::*;
@@ -25,6 +26,38 @@ fn podman_gets_its_default_beside_later_files_and_starts_after_an_uninstall() {
         assert_eq!(default()?.trim(), PROGRAM);
         ctl("uninstall")?;
         assert_eq!(default()?, usual);
+        Ok(())
+    });
+}
+
+#[test]
+fn podman_is_set_up_in_the_only_file_that_it_reads() {
+    on_host(Plain, || {
+        podman::install(&image::small()?, None)?;
+        let file = "/etc/containers/containers.conf";
+        let before = engine_files()?;
+        let install = || command("gpushimctl install podman --default");
+        assert_has(&install().env("CONTAINERS_CONF", "/dev/null").fail()?, "/dev/null");
+        install().env("CONTAINERS_CONF", file).succeed()?;
+        let mut info = podman(None, "info --format {{.Host.OCIRuntime.Path}}");
+        assert_eq!(info.env("CONTAINERS_CONF", file).succeed()?.trim(), PROGRAM);
+        ctl("uninstall")?;
+        assert_eq!(engine_files()?, before);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_setting_that_an_install_suggests_selects_crios_own_runtime() {
+    on_host(Plain, || {
+        let crun = "/usr/libexec/crio/crun";
+        write_program(crun, "#!/bin/sh\necho packaged\n")?;
+        let entry = format!("[crio.runtime.runtimes.crun]\nruntime_path = '{crun}'\n");
+        write("/etc/crio/crio.conf.d/10-crio.conf", entry)?;
+        let setting = format!("runtimes = [{crun:?}]");
+        assert_has(&ctl("install crio")?, &setting);
+        configure(&setting)?;
+        assert_eq!(run("gpushim list")?.trim(), "packaged");
         Ok(())
     });
 }
@@ -104,7 +137,7 @@ fn k3s_is_found_in_its_data_directory() {
             let dir = format!("{top}/agent/etc/containerd");
             assert_advised("install k3s", "start k3s once")?;
             start_k3s(&dir, "")?;
-            ctl("install k3s")?;
+            assert_has(&ctl("install k3s")?, "Now run: systemctl restart k3s-agent\n");
             assert_eq!(start_k3s(&dir, "")?["gpushim"]["options"]["BinaryName"], PROGRAM);
             ctl("uninstall")?;
         }
@@ -123,7 +156,14 @@ fn each_refusal_for_k3s_leads_to_an_install() {
         start_k3s(dir, &nvidia)?;
         assert_advised("install k3s --default", "leave it out")?;
         assert_advised(install, "remove /usr/bin/n and restart k3s")?;
+        ctl("install k3s --name other --dry-run")?;
+        let section = K3S_RUNTIMES.trim_end_matches(".runtimes");
+        start_k3s(dir, &format!("[{section}]\ndefault_runtime_name = 'nvidia'\n{nvidia}"))?;
+        assert_advised(install, "remove k3s's default-runtime setting and /usr/bin/n and restart")?;
+        start_k3s(dir, &nvidia.replace("nvidia", "site"))?;
+        assert_advised("install k3s --name site", "restart k3s if you have removed it")?;
         start_k3s(dir, "")?;
+        ctl("install k3s --name site --dry-run")?;
         for path in [&template, &drop_in] {
             write(path, &nvidia)?;
             assert_advised(install, "remove it from there")?;
@@ -161,6 +201,58 @@ fn slurm_is_set_up_beside_the_file_that_its_unit_names() {
         write("/etc/default/slurmd", "SLURMD_OPTIONS=\"-f /etc/site/slurm.conf\"")?;
         ctl("install slurm")?;
         assert_has(&fs::read_to_string("/etc/site/oci.conf")?, PROGRAM);
+        write("/etc/default/slurmd", "SLURMD_OPTIONS=\"--conf-server head\"")?;
+        assert_has(&ctl("install slurm")?, "--conf-server=head, and takes its oci.conf from there");
+        Ok(())
+    });
+}
+
+#[test]
+fn slurm_runs_the_jobs_command_where_it_was_set_up_for_singularity() {
+    on_host(Pairs4, || {
+        let user = User::add()?;
+        let singularity = "IgnoreFileConfigJson=true\nRunTimeRun=\"singularity exec %r %@\"\n";
+        write("/etc/slurm/oci.conf", singularity)?;
+        ctl("install slurm")?;
+        let bundle = users_bundle(&user, json!({}))?;
+        slurm::start(&Pairs4.machine(), false)?;
+        let words = format!("--gpus=1 --error none --container {bundle} /usr/bin/probe");
+        let report: Report = srun(&user, &words).succeed()?.parse()?;
+        assert_eq!(report.gpu_minors().len(), 1);
+        ctl("uninstall")?;
+        assert_eq!(fs::read_to_string("/etc/slurm/oci.conf")?, singularity);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_engine_that_is_refused_does_not_keep_a_named_one_from_its_install() {
+    on_host(Plain, || {
+        write_program("/usr/local/bin/kubelet", "#!/bin/sh\n")?;
+        write("/etc/containerd/config.toml", "disabled_plugins = ['cri']\n")?;
+        assert_advised("install", "To set up an engine other than containerd, name that engine")?;
+        assert_has(&ctl("install docker")?, "docker: changed");
+        Ok(())
+    });
+}
+
+#[test]
+fn the_advice_for_the_programs_and_the_options_leads_to_an_install() {
+    on_host(Plain, || {
+        assert_advised("install docker --name a.b", "use letters, digits, - and _")?;
+        assert_advised("install enroot --name a", "leave it out")?;
+
+        let install = || {
+            let mut install = std::process::Command::new("/opt/a b/gpushimctl");
+            install.args(["install", "enroot"]).fail()
+        };
+        copy_program(product("gpushimctl")?, "/opt/a b/gpushimctl")?;
+        assert_has(&install()?, "keep it beside gpushimctl");
+        copy_program(PROGRAM, "/opt/a b/gpushim")?;
+        assert_has(&install()?, "install gpushim under a plain path");
+        command("chmod 777").arg("/opt/a b").succeed()?;
+        assert_has(&install()?, "copy both programs to /usr/local/bin");
+        assert_has(&ctl("install enroot")?, "enroot: changed");
         Ok(())
     });
 }

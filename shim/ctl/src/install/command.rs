@@ -2,7 +2,7 @@
 
 use std::path::{self, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use gpushim_host::driver_store;
 use gpushim_host::log::PassOver;
 use gpushim_host::system::programs::sibling_program;
@@ -48,8 +48,12 @@ pub fn install(args: &Args) -> Result<()> {
 
     // Every engine is staged before any is written, so that one invalid file changes none of them.
     let mut installs = Vec::new();
-    for engine in engines {
-        installs.push(stage(engine, program, args)?);
+    for &engine in &engines {
+        let staged = stage(engine, program, args).map_err(|error| match engines.len() {
+            1 => error,
+            _ => anyhow!("{error:#}. To set up an engine other than {engine}, name that engine"),
+        });
+        installs.push(staged?);
     }
     let mut outcomes = Vec::new();
     for staged in installs {

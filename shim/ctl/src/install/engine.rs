@@ -47,20 +47,6 @@ impl Engine {
             _ => None,
         }
     }
-
-    /// The command that makes the engine read its configuration again, if it needs one.
-    pub fn restart_command(self, is_root: bool) -> Option<&'static str> {
-        match self {
-            // A reload is not enough for Docker: it keeps a default runtime that has been removed.
-            Self::Docker if is_root => Some("systemctl restart docker"),
-            Self::Docker => Some("systemctl --user restart docker"),
-            Self::Containerd => Some("systemctl restart containerd"),
-            Self::K3s => Some("systemctl restart k3s (or k3s-agent)"),
-            Self::Crio => Some("systemctl restart crio"),
-            Self::Slurm => Some("systemctl restart slurmd"),
-            Self::Podman | Self::Enroot => None,
-        }
-    }
 }
 
 /// The engine's name on the command line.

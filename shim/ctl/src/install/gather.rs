@@ -8,10 +8,10 @@ use gpushim_host::log::PassOver;
 use nix::unistd::{AccessFlags, access};
 
 use super::engine::Engine;
-use super::locate;
 use super::plan::{Options, Plan, containerd, crio, docker, enroot, k3s, podman, slurm};
 use super::sources::{self, Sources};
 use super::staging::Staging;
+use super::{locate, service};
 use crate::caller::{is_root, on_path};
 
 /// Plans an install. The files that it may change are read through `staging`.
@@ -30,11 +30,14 @@ pub fn plan(engine: Engine, options: &Options, staging: &Staging) -> Result<Plan
         Engine::K3s => k3s::plan(options, &text()?, &setup)?,
         Engine::Crio => crio::plan(options, &setup)?,
         Engine::Enroot => enroot::plan(options, &enroot_facts(config, staging)?)?,
-        Engine::Slurm => slurm::plan(options, &text()?)?,
+        Engine::Slurm => slurm::plan(options, &text()?, &service::launch(engine))?,
     };
     if let Some(main) = loaded_instead {
-        let main = main.display();
-        plan.notes.push(format!("A {engine} that reads {main} does not load this file."));
+        plan.notes.push(format!(
+            "A {engine} that reads {} does not load this file. To set that one up, install \
+             without --config.",
+            main.display()
+        ));
     }
     Ok(plan)
 }

@@ -33,7 +33,7 @@ impl Key {
     }
 
     /// The value at this key in the last of `documents` that has one.
-    pub fn last_in<'a>(&self, documents: &'a [Value]) -> Option<&'a Value> {
+    pub fn last_in<'a>(&self, documents: &[&'a Value]) -> Option<&'a Value> {
         documents.iter().rev().map(|document| self.get(document)).find(|value| !value.is_null())
     }
 

@@ -32,11 +32,12 @@ pub fn default_config(engine: Engine, launch: &Launch) -> Result<PathBuf> {
     })
 }
 
-/// The file that a flag names, without which the daemon does not start.
+/// The file that a flag or a variable names, without which the engine does not start.
 pub fn required_file(engine: Engine, launch: &Launch) -> Option<PathBuf> {
     let flag = match engine {
         Engine::Docker => launch.flag(&["config-file"]),
         Engine::Containerd => launch.flag(&["config", "c"]),
+        Engine::Podman => return path_variable("CONTAINERS_CONF"),
         _ => None,
     };
     Some(launch.path(&flag?))
@@ -46,10 +47,13 @@ fn config_dir() -> Result<PathBuf> {
     if is_root() { Ok("/etc".into()) } else { xdg_dir("XDG_CONFIG_HOME", ".config") }
 }
 
+fn path_variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
 /// Podman's files, in the order in which it reads them. `config` is listed if it would be one.
 pub fn podman_files(config: &Path) -> Result<Vec<PathBuf>> {
-    let variable = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-    let mut paths = Vec::from_iter(variable("CONTAINERS_CONF"));
+    let mut paths = Vec::from_iter(path_variable("CONTAINERS_CONF"));
     if paths.is_empty() {
         paths.push("/usr/share/containers/containers.conf".into());
         for dir in ["/etc".into(), config_dir()?].map(|dir| dir.join("containers")) {
@@ -57,7 +61,7 @@ pub fn podman_files(config: &Path) -> Result<Vec<PathBuf>> {
             paths.extend(disk::glob_with(&dir.join("containers.conf.d/*.conf"), config));
         }
     }
-    paths.extend(variable("CONTAINERS_CONF_OVERRIDE"));
+    paths.extend(path_variable("CONTAINERS_CONF_OVERRIDE"));
     Ok(paths)
 }
 

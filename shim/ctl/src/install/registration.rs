@@ -82,8 +82,12 @@ impl Registration {
             return Some("no longer names gpushim");
         }
         let uses_systemd = |runtime: &Value| runtime["options"]["SystemdCgroup"] == true;
-        let runc = self.runtimes.join(&["runc"]).get(&current);
-        if !runc.is_null() && uses_systemd(runc) != uses_systemd(entry) {
+        let differ = |document: &Value| {
+            let runc = self.runtimes.join(&["runc"]).get(document);
+            !runc.is_null() && uses_systemd(runc) != uses_systemd(self.entry().get(document))
+        };
+        // They differ from the start if the entry is a copy of a default runtime other than runc.
+        if differ(&current) && !differ(&installed) {
             return Some("gives gpushim and runc different cgroup drivers");
         }
         None

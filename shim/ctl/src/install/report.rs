@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::args::Common;
 use super::engine::Engine;
+use super::service;
 use super::staging::Staging;
-use crate::caller::is_root;
 use crate::output;
 
 /// The changes to one engine.
@@ -26,7 +26,7 @@ impl Outcome {
     pub fn new(engine: Engine, staging: &Staging, mut notes: Vec<String>) -> Result<Self> {
         let (changed, diffs): (Vec<_>, Vec<_>) = staging.diffs()?.into_iter().unzip();
         if !changed.is_empty()
-            && let Some(command) = engine.restart_command(is_root())
+            && let Some(command) = service::restart_command(engine)
         {
             notes.push(format!("Now run: {command}"));
         }

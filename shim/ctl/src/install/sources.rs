@@ -11,7 +11,7 @@ use gpushim_host::system::subprocess;
 
 use super::engine::Engine;
 use super::format::Format;
-use super::plan::{ConfigFile, Setup, k3s, strings};
+use super::plan::{ConfigFile, Release, Setup, k3s, strings, versions};
 use super::service::{self, Launch};
 use super::staging::Staging;
 use super::{disk, locate};
@@ -34,36 +34,43 @@ pub struct Sources {
 pub fn read(engine: Engine, config: &Path, staging: &Staging) -> Result<Sources> {
     let engine = engine.owner_of(config);
     let launch = service::launch(engine);
-    let load = |paths: &[PathBuf]| load(engine, paths, config, staging);
+    let release = if engine == Engine::Containerd { containerd_release(&launch) } else { None };
+    let load = |paths: &[PathBuf], release| load(engine, release, paths, config, staging);
     let mut paths = match engine {
         Engine::Docker | Engine::Containerd => vec![locate::default_config(engine, &launch)?],
         Engine::Podman => locate::podman_files(config)?,
         Engine::Crio => locate::crio_files(&launch, config),
-        Engine::K3s => return Ok(load(&[config.with_file_name(k3s::GENERATED_FILE)]).0),
+        Engine::K3s => return Ok(load(&[config.with_file_name(k3s::GENERATED_FILE)], None).0),
         Engine::Enroot | Engine::Slurm => return Ok(Sources::default()),
     };
-    let (mut sources, has_config) = load(&paths);
+    let (mut sources, has_config) = load(&paths, release);
     if has_config {
         sources.required.extend(locate::required_file(engine, &launch));
-        sources.setup.is_containerd_2 = engine == Engine::Containerd
-            && sources.setup.files.len() > 1
-            && is_containerd_2(&launch);
         sources.setup.launch = launch;
         return Ok(sources);
     }
     // `config` is taken to belong to another daemon. CRI-O's files still say where conmon is.
+    let is_near = |path: &PathBuf| path.parent().is_some_and(|dir| config.starts_with(dir));
     let main = locate::required_file(engine, &launch)
-        .or_else(|| paths.iter().find(|path| path.exists()).cloned());
+        .or_else(|| paths.iter().find(|path| path.exists() || is_near(path)).cloned());
     if engine != Engine::Crio {
         paths.clear();
     }
     paths.push(config.into());
-    Ok(Sources { loaded_instead: main, ..load(&paths).0 })
+    Ok(Sources { loaded_instead: main, ..load(&paths, None).0 })
 }
 
 /// Loads `paths`, and containerd's imports breadth first. Also says whether `config` is among them.
-fn load(engine: Engine, paths: &[PathBuf], config: &Path, staging: &Staging) -> (Sources, bool) {
+fn load(
+    engine: Engine,
+    release: Option<Release>,
+    paths: &[PathBuf],
+    config: &Path,
+    staging: &Staging,
+) -> (Sources, bool) {
     let mut sources = Sources::default();
+    sources.setup.release = release;
+    let mut default_imports = versions::default_imports(release);
     let (mut pending, mut seen) = (VecDeque::from(paths.to_vec()), Vec::new());
     let (format, target) = (Format::of(engine), disk::resolve(config));
     while let Some(path) = pending.pop_front() {
@@ -73,8 +80,10 @@ fn load(engine: Engine, paths: &[PathBuf], config: &Path, staging: &Staging) -> 
         }
         let is_config = resolved == target;
         seen.push(resolved);
+        // Only the main file has default imports, and it has them even if it is missing.
+        let default_imports = default_imports.take();
         let document = match staging.read_text(&path) {
-            Ok(None) if !is_config => {
+            Ok(None) if !is_config && default_imports.is_none() => {
                 if sources.required.contains(&path) {
                     let path = path.display();
                     let remedy = "create it, or remove it from `imports`";
@@ -94,7 +103,8 @@ fn load(engine: Engine, paths: &[PathBuf], config: &Path, staging: &Staging) -> 
             continue;
         };
         if engine.is_containerd() {
-            for import in strings(&document["imports"]) {
+            let default = default_imports.filter(|_| document["imports"].is_null());
+            for import in strings(&document["imports"]).chain(default) {
                 let import = disk::clean(&path.with_file_name("").join(import));
                 if import.to_string_lossy().contains('*') {
                     pending.extend(disk::glob_with(&import, config));
@@ -110,15 +120,13 @@ fn load(engine: Engine, paths: &[PathBuf], config: &Path, staging: &Staging) -> 
     (sources, seen.contains(&target))
 }
 
-fn is_containerd_2(launch: &Launch) -> bool {
+fn containerd_release(launch: &Launch) -> Option<Release> {
     let program = launch.program("containerd").map(PathBuf::from).or_else(|| on_path("containerd"));
-    let major = || {
-        let output = subprocess::run(Command::new(program?).arg("--version"), &[], VERSION_TIMEOUT);
-        let output = output.pass_over("cannot ask containerd for its version")?;
-        // The line is "containerd PACKAGE VERSION REVISION".
-        let line = String::from_utf8(output.stdout).ok()?;
-        let version = line.split_whitespace().nth(2)?.trim_start_matches('v');
-        version.split('.').next()?.parse::<u32>().ok()
-    };
-    major() >= Some(2)
+    let output = subprocess::run(Command::new(program?).arg("--version"), &[], VERSION_TIMEOUT);
+    let output = output.pass_over("cannot ask containerd for its version")?;
+    // The line is "containerd PACKAGE VERSION REVISION", with a VERSION such as "v2.1.9+ds1".
+    let line = String::from_utf8(output.stdout).ok()?;
+    let version = line.split_whitespace().nth(2)?.trim_start_matches('v');
+    let mut numbers = version.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse().ok());
+    Some([numbers.next()??, numbers.next()??, numbers.next()??])
 }

@@ -28,7 +28,7 @@ fn remove_leftovers(
     staging: &mut Staging,
     is_repeated: bool,
 ) -> Result<Vec<String>> {
-    let undone = describe(receipt, is_repeated)?;
+    let undone = describe(receipt, staging, is_repeated)?;
     let Sources { mut setup, errors, required, .. } =
         sources::read(receipt.engine, &receipt.config, staging)?;
     // A file that the engine cannot load must not keep gpushim from being removed.
@@ -67,7 +67,7 @@ fn remove_leftovers(
     Ok(plan.notes)
 }
 
-fn describe(receipt: &Receipt, is_repeated: bool) -> Result<Undone<'_>> {
+fn describe<'a>(receipt: &'a Receipt, staging: &Staging, is_repeated: bool) -> Result<Undone<'a>> {
     let options = receipt.options();
     let is_sibling = |other: &Receipt| {
         other.engine == receipt.engine
@@ -80,10 +80,14 @@ fn describe(receipt: &Receipt, is_repeated: bool) -> Result<Undone<'_>> {
         entry_before: Value::Null,
         entry_after: Value::Null,
         defaults_before: Vec::new(),
+        restored: Vec::new(),
         is_repeated,
         is_shared: receipt_store::all()?.iter().flatten().any(is_sibling),
     };
     for edit in &receipt.edits {
+        if staging.read(&edit.path)? == edit.before {
+            undone.restored.push(edit.path.clone());
+        }
         let Some(registration) = &edit.registration else { continue };
         let before = registration.format.parse(&text_of(edit.before.as_ref()))?;
         let after = registration.format.parse(&text_of(edit.after.as_ref()))?;

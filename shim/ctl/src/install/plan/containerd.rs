@@ -2,7 +2,7 @@
 //! and in each later file that would override it.
 
 use anyhow::{Result, bail, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::common::{Options, Plan};
 use super::layers::{Layer, layers};
@@ -23,10 +23,7 @@ pub fn plan(options: &Options, setup: &Setup) -> Result<Plan> {
     }
 
     let layers = layers(Engine::Containerd, setup, options.name);
-    let mut targets: Vec<_> = options.targets(&layers).collect();
-    if !targets.iter().any(|layer| layer.counts) {
-        targets.extend(layers.iter().rfind(|layer| layer.counts));
-    }
+    let targets = targets(options, &layers, index);
     if options.default && versions::replaces_sections(setup) {
         targets.iter().try_for_each(|layer| ensure_default_can_be_set(layer.file))?;
     }
@@ -34,12 +31,27 @@ pub fn plan(options: &Options, setup: &Setup) -> Result<Plan> {
     Ok(Plan { changes, notes: vec![options.runtime_class_note()] })
 }
 
+/// The layers to change. If containerd ignores the runtimes in the one at `index`, they include each
+/// one whose runtimes it uses, so that the default keeps its entry when any of those is removed.
+fn targets<'l>(options: &Options, layers: &'l [Layer<'l>], index: usize) -> Vec<&'l Layer<'l>> {
+    let mut targets: Vec<_> = options.targets(layers).collect();
+    if layers.get(index).is_some_and(|layer| !layer.counts) {
+        for layer in layers.iter().rev().filter(|layer| layer.counts) {
+            let is_needed = layer.runtimes().is_object() || !targets.iter().any(|t| t.counts);
+            if is_needed && !targets.iter().any(|target| target.file.path == layer.file.path) {
+                targets.push(layer);
+            }
+        }
+    }
+    targets
+}
+
 fn register(options: &Options, layer: &Layer, setup: &Setup) -> Change {
     let Layer { file, registration, .. } = layer;
-    let version = versions::of_section(file, setup);
-    if version > versions::in_use(setup) {
-        // A runtime in this file would make containerd drop those of the version 2 files.
-        return options.register(layer, &json!({}), Vec::new());
+    if versions::would_hide_runtimes(file, setup) {
+        // A default without its entry stops containerd once the file that has the entry is removed.
+        let default = options.default && layer.default().is_some();
+        return Options { default, ..*options }.register(layer, &json!({}), Vec::new());
     }
     let mut settings = Vec::new();
     let overall = versions::overall(setup);
@@ -47,17 +59,12 @@ fn register(options: &Options, layer: &Layer, setup: &Setup) -> Change {
         // Version 2 is the one that both containerd 1 and containerd 2 can read.
         settings.push((Key::new(&["version"]), overall.unwrap_or(2).into()));
     }
-    let merged = setup
-        .files
-        .iter()
-        .filter(|other| other.path == file.path || !versions::replaces_sections(setup));
-    let documents: Vec<Value> = merged.map(|file| file.document.clone()).collect();
+    let sections = versions::merged_with(file, setup);
     // Listing any runtime replaces containerd's built-in list, so runc must then be listed too.
-    if registration.runtimes.last_in(&documents).is_none() {
-        let runc = registration.runtimes.join(&["runc", "runtime_type"]);
-        settings.push((runc, cri::RUNC_SHIM.into()));
+    if sections.iter().all(|section| section["runtimes"].is_null()) {
+        settings.push(cri::plain_runc(registration));
     }
-    options.register(layer, &cri::runtime_entry(options, version, &documents), settings)
+    options.register(layer, &cri::runtime_entry(options, &sections), settings)
 }
 
 fn ensure_cri_is_enabled(setup: &Setup) -> Result<()> {
@@ -78,13 +85,9 @@ fn ensure_cri_is_enabled(setup: &Setup) -> Result<()> {
 /// Version 2 differs from version 1 only in the plugins' names. So an install can give a version
 /// to a configuration that has none, if that names no plugin.
 fn ensure_version_is_supported(setup: &Setup) -> Result<()> {
-    let names_plugin = |file: &&ConfigFile| {
-        let lists = ["disabled_plugins", "required_plugins"].map(|key| &file.document[key]);
-        file.document["plugins"].as_object().is_some_and(|plugins| !plugins.is_empty())
-            || lists.into_iter().flat_map(strings).next().is_some()
-    };
+    let names_plugin = |file: &&ConfigFile| plugin_names(file).next().is_some();
     let file = match versions::overall(setup) {
-        Some(2..) => None,
+        Some(2..) => return setup.files.iter().try_for_each(ensure_names_are_full),
         Some(_) => setup.files.iter().rfind(|file| versions::declared(file).is_some()),
         None => setup.files.iter().find(names_plugin),
     };
@@ -95,6 +98,23 @@ fn ensure_version_is_supported(setup: &Setup) -> Result<()> {
         file.path.display(),
         versions::V2_PLUGIN
     )
+}
+
+/// A file that was given a version by hand can still have names of version 1. containerd 1 does
+/// not start with those.
+fn ensure_names_are_full(file: &ConfigFile) -> Result<()> {
+    let Some(name) = plugin_names(file).find(|name| !name.contains('.')) else { return Ok(()) };
+    bail!(
+        "{} has the plugin name {name:?}, which is of version 1; remove that plugin, or give it \
+         the full name that `containerd config default` shows",
+        file.path.display()
+    )
+}
+
+fn plugin_names(file: &ConfigFile) -> impl Iterator<Item = &str> {
+    let lists = ["disabled_plugins", "required_plugins"].map(|key| &file.document[key]);
+    let tables = file.document["plugins"].as_object().into_iter().flatten();
+    tables.map(|(name, _)| name.as_str()).chain(lists.into_iter().flat_map(strings))
 }
 
 /// The user chose an imported file, so the install must not depend on changing an earlier one.
@@ -111,7 +131,7 @@ fn ensure_import_can_be_used(index: usize, setup: &Setup) -> Result<()> {
         );
     }
     ensure!(
-        versions::of_section(file, setup) == versions::in_use(setup),
+        versions::has_version_in_use(file, setup),
         "containerd takes its runtimes from a file of another version; leave out --config"
     );
     Ok(())

@@ -44,10 +44,7 @@ fn model(setup: &Setup, layers: &[Layer]) -> Option<Value> {
     let flag = default_flag(Engine::Crio, &setup.launch).map(|flag| flag.value);
     let default = flag.as_deref().or(layers.iter().rev().find_map(Layer::default));
     let entry_of = |name: &str| {
-        let mut entries = layers
-            .iter()
-            .rev()
-            .map(|layer| layer.registration.runtimes.join(&[name]).get(&layer.file.document));
+        let mut entries = layers.iter().rev().map(|layer| &layer.runtimes()[name]);
         entries.find(|entry| entry.is_object())
     };
     let is_oci = |entry: &&Value| matches!(entry["runtime_type"].as_str(), None | Some("" | "oci"));

@@ -38,9 +38,9 @@ pub fn plan(options: &Options, template: &str, setup: &Setup) -> Result<Plan> {
     ensure_name_is_free(options, text, generated, imports)?;
 
     // The generated file is of another version if k3s has not started since the template was made.
-    let documents: Vec<Value> = setup.files.iter().map(|file| file.document.clone()).collect();
-    let entry =
-        cri::runtime_entry(options, versions::of_section(generated.file, setup), &documents);
+    let section = versions::section(versions::of_section(generated.file, setup));
+    let sections: Vec<_> = setup.files.iter().map(|file| section.get(&file.document)).collect();
+    let entry = cri::runtime_entry(options, &sections);
     let version = if options.config.ends_with(V3_TEMPLATE) { 3 } else { 2 };
     let key = versions::section(version).join(&["runtimes", options.name]);
     let mut lines = Format::Toml.edit("", &key.flatten(&entry))?;
@@ -91,7 +91,13 @@ fn ensure_name_is_free(
     } else if let Some(program) = generated.program().as_str()
         && DISCOVERED.contains(&name)
     {
-        ("k3s".into(), format!("remove {program} and restart k3s"))
+        // k3s does not start if its default runtime is one that it has not found.
+        let setting = if generated.default() == Some(name) {
+            "k3s's default-runtime setting and "
+        } else {
+            ""
+        };
+        ("k3s".into(), format!("remove {setting}{program} and restart k3s"))
     } else {
         ("k3s".into(), "restart k3s if you have removed it".to_owned())
     };

@@ -20,6 +20,10 @@ pub struct Layer<'a> {
 }
 
 impl Layer<'_> {
+    pub fn runtimes(&self) -> &Value {
+        self.registration.runtimes.get(&self.file.document)
+    }
+
     pub fn entry(&self) -> &Value {
         self.registration.entry().get(&self.file.document)
     }

@@ -1,12 +1,15 @@
 //! What must change besides an install's own edits when it is undone. Other tools copy gpushim's
 //! entry into their files, and no engine starts if its default runtime is missing.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::common::{Options, Plan};
 use super::layers::{Layer, default_flag, layers, runtime_flag};
 use super::setup::Setup;
+use super::{cri, versions};
 use crate::install::change::Change;
 use crate::install::engine::Engine;
 use crate::install::key::{Key, Setting};
@@ -20,6 +23,8 @@ pub struct Undone<'a> {
     pub entry_after: Value,
     /// The default runtimes that the edited files both named and defined before the install.
     pub defaults_before: Vec<String>,
+    /// The files that are again exactly as the install found them.
+    pub restored: Vec<PathBuf>,
     /// Whether an install of the same name follows this one.
     pub is_repeated: bool,
     /// Whether another install of the same name remains in the engine.
@@ -59,6 +64,9 @@ pub fn plan(undone: &Undone, setup: &Setup) -> Result<Plan> {
         } else if layer.default().is_some_and(|default| has_gone(undone, default, setup)) {
             settings.push((registration.default.clone(), Value::Null));
         }
+        if would_lack_runc(undone, layer, setup, &settings) {
+            settings.push(cri::plain_runc(&registration));
+        }
         let runs_gpushim = layer.program() == program || layer.program()[0] == program;
         if runs_gpushim && !is_copy(layer) && !undone.is_shared {
             plan.notes.push(format!(
@@ -75,7 +83,9 @@ pub fn plan(undone: &Undone, setup: &Setup) -> Result<Plan> {
 }
 
 fn needs_no_entry(engine: Engine, setup: &Setup, name: &str) -> bool {
-    ["runc", "crun"].contains(&name) || runtime_flag(engine, &setup.launch, name).is_some()
+    let has_crun = matches!(engine, Engine::Podman | Engine::Crio);
+    let is_built_in = name == "runc" || (name == "crun" && has_crun);
+    is_built_in || runtime_flag(engine, &setup.launch, name).is_some()
 }
 
 /// Whether `name` was the default before the install, and its entry has been removed since.
@@ -83,6 +93,24 @@ fn has_gone(undone: &Undone, name: &str, setup: &Setup) -> bool {
     undone.defaults_before.iter().any(|default| default == name)
         && !needs_no_entry(undone.engine, setup, name)
         && layers(undone.engine, setup, name).iter().all(|layer| layer.entry().is_null())
+}
+
+/// Whether `settings` leave containerd 1 with runc as its default and a list of runtimes without
+/// runc. NVIDIA's toolkit can write such a list, which does no harm while gpushim's file follows it.
+fn would_lack_runc(undone: &Undone, layer: &Layer, setup: &Setup, settings: &[Setting]) -> bool {
+    let Layer { file, registration, counts } = layer;
+    let runtimes = layer.runtimes();
+    let default = match settings.iter().find(|(key, _)| *key == registration.default) {
+        Some((_, default)) => default.as_str(),
+        None => layer.default(),
+    };
+    undone.engine == Engine::Containerd
+        && versions::replaces_sections(setup)
+        && *counts
+        && !undone.restored.contains(&file.path)
+        && default.is_none_or(|name| name == "runc")
+        && runtimes.is_object()
+        && runtimes["runc"].is_null()
 }
 
 fn restore_entry(undone: &Undone, layer: &Layer) -> Vec<Setting> {
@@ -96,10 +124,9 @@ fn restore_entry(undone: &Undone, layer: &Layer) -> Vec<Setting> {
 
 /// The default from before the install if this file defines that runtime, and otherwise none.
 fn earlier_default(undone: &Undone, layer: &Layer) -> Value {
-    let runtimes = layer.registration.runtimes.get(&layer.file.document);
     let is_usable = |name: &&String| {
         let is_removed = *name == undone.options.name && undone.entry_before.is_null();
-        !is_removed && !runtimes[*name].is_null()
+        !is_removed && !layer.runtimes()[*name].is_null()
     };
     undone.defaults_before.iter().rfind(is_usable).cloned().into()
 }

@@ -14,7 +14,7 @@ pub mod leftovers;
 pub mod podman;
 mod setup;
 pub mod slurm;
-mod versions;
+pub mod versions;
 
 pub use self::common::{Options, Plan};
-pub use self::setup::{ConfigFile, Setup, strings};
+pub use self::setup::{ConfigFile, Release, Setup, strings};

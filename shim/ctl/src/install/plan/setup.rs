@@ -6,6 +6,9 @@ use serde_json::Value;
 
 use crate::install::service::Launch;
 
+/// A program's major, minor and patch numbers.
+pub type Release = [u32; 3];
+
 pub struct ConfigFile {
     pub path: PathBuf,
     pub document: Value,
@@ -17,8 +20,8 @@ pub struct Setup {
     pub launch: Launch,
     /// The files in the order in which the engine reads them, with the one to install into.
     pub files: Vec<ConfigFile>,
-    /// Whether the host's containerd is known to be release 2 or later.
-    pub is_containerd_2: bool,
+    /// The release of the containerd that reads `files`, if it is known.
+    pub release: Option<Release>,
 }
 
 impl Setup {

@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::common::{Options, Plan};
 use crate::install::block;
 use crate::install::change::Change;
+use crate::install::service::Launch;
 use crate::shell;
 
 /// The container's ID. Slurm expands it to the host name, user, job, step and task.
@@ -14,13 +15,12 @@ const COMMAND_KEYS: [&str; 6] =
     ["runtimecreate", "runtimestart", "runtimerun", "runtimequery", "runtimekill", "runtimedelete"];
 
 /// Plans the change to an `oci.conf` that contains `oci_conf`.
-pub fn plan(options: &Options, oci_conf: &str) -> Result<Plan> {
+pub fn plan(options: &Options, oci_conf: &str, launch: &Launch) -> Result<Plan> {
     shell::ensure_plain(options.program)?;
     let mut text = String::new();
     let mut is_continued = false;
     for line in block::remove(oci_conf).lines() {
-        let key = line.split('=').next().unwrap_or_default().trim().to_ascii_lowercase();
-        if is_continued || COMMAND_KEYS.contains(&key.as_str()) {
+        if is_continued || is_for_another_runtime(line) {
             text.push_str(block::DISABLED);
             // A comment does not go on in the next line, as the command did.
             is_continued = line.trim_end().ends_with('\\');
@@ -38,6 +38,21 @@ pub fn plan(options: &Options, oci_conf: &str) -> Result<Plan> {
          RunTimeDelete=\"{runtime} delete --force {ID}\"\n"
     );
     let change = Change::Block { path: options.config.into(), text, lines };
-    let usage = "Use it with: srun --gpus-per-task=1 --container BUNDLE COMMAND".into();
-    Ok(Plan { changes: vec![change], notes: vec![usage] })
+    let mut notes = vec!["Use it with: srun --gpus-per-task=1 --container BUNDLE COMMAND".into()];
+    if let Some(flag) = launch.flag(&["conf-server"]) {
+        notes.push(format!(
+            "slurmd is started with {flag}, and takes its oci.conf from there. Copy this file \
+             beside that host's slurm.conf, and run `scontrol reconfigure`."
+        ));
+    }
+    Ok(Plan { changes: vec![change], notes })
+}
+
+/// With `IgnoreFileConfigJson`, which Slurm's examples for Singularity and enroot set, Slurm does
+/// not put the job's command and variables in the bundle.
+fn is_for_another_runtime(line: &str) -> bool {
+    let line = line.to_ascii_lowercase();
+    let Some((key, value)) = line.split_once('=') else { return false };
+    let is_true = value.trim_start_matches([' ', '\t', '"']).starts_with(['t', 'y', 'u', '1']);
+    COMMAND_KEYS.contains(&key.trim()) || (key.trim() == "ignorefileconfigjson" && is_true)
 }

@@ -48,7 +48,40 @@ fn value(chars: &mut Peekable<Chars>) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
     use super::*;
+
+    /// `value` with a backslash before each character in `special`.
+    fn escape(value: &str, special: &str) -> String {
+        let escape = |c| special.contains(c).then_some('\\').into_iter().chain([c]);
+        value.chars().flat_map(escape).collect()
+    }
+
+    proptest! {
+        #[test]
+        fn every_way_of_writing_a_value_gives_that_value(
+            assignments in vec(("[A-Z_]{1,4}", "([-a=#;$\"'\\\\é ]{0,8}[a-z])?", 0..3), 0..4),
+            space in "[ \t]{0,2}",
+            filler in select(vec!["", "\n", "# A='no\n", " ; A=\"no\n", "no assignment\n"]),
+            line_end in select(vec!["\n", "\r\n"]),
+        ) {
+            let mut text = String::new();
+            for (name, value, style) in &assignments {
+                let value = match style {
+                    0 => format!("\"{}\"", escape(value, "\"\\$")),
+                    1 => format!("'{}'", value.replace('\'', "'\"'\"'")),
+                    _ => escape(value, "\"'\\ "),
+                };
+                text += &format!("{filler}{space}{name}{space}={space}{value}{space}\n");
+            }
+            let expected: Vec<_> =
+                assignments.into_iter().map(|(name, value, _)| (name, value)).collect();
+            prop_assert_eq!(parse(&text.replace('\n', line_end)), expected);
+        }
+    }
 
     #[test]
     fn values_are_read_as_systemd_reads_them() {

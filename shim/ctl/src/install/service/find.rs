@@ -32,6 +32,25 @@ const SYSTEM_DIRS: [&str; 9] = [
 
 /// How the caller's instance of `engine` is started. It is empty if nothing says.
 pub fn launch(engine: Engine) -> Launch {
+    let mut launch = unit_name(engine).and_then(read_unit).unwrap_or_default();
+    // Another init system, or a wrapper script, passes flags that only the daemon itself shows.
+    // Packages install the unit whether or not systemd runs.
+    let has_systemd = Path::new("/run/systemd/system").exists();
+    if engine == Engine::Docker && (!has_systemd || launch.program("dockerd").is_none()) {
+        let running = running_arguments("dockerd").unwrap_or_default();
+        launch.words.splice(..0, running);
+    }
+    launch
+}
+
+/// The command that makes `engine` read its configuration again, if it has a daemon. A reload is
+/// not enough for Docker, which then keeps a default runtime that has been removed.
+pub fn restart_command(engine: Engine) -> Option<String> {
+    let scope = if engine == Engine::Docker && !is_root() { " --user" } else { "" };
+    Some(format!("systemctl{scope} restart {}", unit_name(engine)?))
+}
+
+fn unit_name(engine: Engine) -> Option<&'static str> {
     let names: &[&str] = match engine {
         Engine::Docker => &["docker"],
         Engine::Containerd => &["containerd"],
@@ -40,21 +59,18 @@ pub fn launch(engine: Engine) -> Launch {
         Engine::Slurm => &["slurmd"],
         Engine::Podman | Engine::Enroot => &[],
     };
-    let mut launch = names.iter().find_map(|name| read_unit(name)).unwrap_or_default();
-    // Another init system, or a wrapper script, passes flags that only the daemon itself shows.
-    if engine == Engine::Docker && launch.program("dockerd").is_none() {
-        let running = running_arguments("dockerd").unwrap_or_default();
-        launch.words.splice(..0, running);
-    }
-    launch
+    names.iter().find(|name| unit_file(name).is_some()).or(names.first()).copied()
+}
+
+fn unit_file(name: &str) -> Option<PathBuf> {
+    unit_dirs().iter().map(|dir| dir.join(format!("{name}.service"))).find(|path| path.exists())
 }
 
 fn read_unit(name: &str) -> Option<Launch> {
-    let (dirs, file_name) = (unit_dirs(), format!("{name}.service"));
-    let main = dirs.iter().map(|dir| dir.join(&file_name)).find(|path| path.exists())?;
+    let (dirs, main) = (unit_dirs(), unit_file(name)?);
     // Drop-ins apply in the order of their names. Of two with one name, the first found counts.
     let mut drop_ins = BTreeMap::new();
-    for subdir in [format!("{file_name}.d"), "service.d".into()] {
+    for subdir in [format!("{name}.service.d"), "service.d".into()] {
         for dir in dirs.iter().map(|dir| dir.join(&subdir)) {
             for name in names_in(&dir) {
                 if name.ends_with(".conf") && !name.starts_with('.') {

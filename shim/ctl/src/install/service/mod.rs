@@ -5,5 +5,5 @@ mod find;
 mod launch;
 mod unit;
 
-pub use self::find::launch;
+pub use self::find::{launch, restart_command};
 pub use self::launch::{Flag, Launch};

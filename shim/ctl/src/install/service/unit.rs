@@ -61,11 +61,13 @@ impl Unit {
 
     pub fn launch(self) -> Launch {
         let mut words = self.exec_start.as_ref().map(|line| self.words(line)).unwrap_or_default();
-        if let [shell, option, script, ..] = &*words
+        if let Some(shell) = words.first()
             && ["sh", "bash", "dash"].iter().any(|name| Path::new(&shell.text).ends_with(name))
-            && option.text.ends_with('c')
+            && let Some(index) = words.iter().position(|word| word.text.ends_with('c'))
+            && let [script, arguments @ ..] = &words[index + 1..]
         {
-            words = self.words(&Word { text: script.text.replace("$$", "$"), ..script.clone() });
+            let script = Word { text: script.text.replace("$$", "$"), ..script.clone() };
+            words = [&self.words(&script), arguments].concat();
         }
         if let Some(program) = words.first_mut() {
             program.text = program.text.trim_start_matches(['-', '@', '+', '!', ':']).into();
@@ -167,6 +169,7 @@ mod tests {
             ("ExecStart=/bin/d \\\n# --flag=a \\\n  --flag-b=b", "", None),
             ("ExecStart=/bin/sh -c 'exec d $A'", "A=--flag a", Some("a env")),
             ("ExecStart=/bin/bash -ec 'exec d $$A'", "A=--flag a", Some("a env")),
+            ("ExecStart=/bin/sh -e -c 'exec d \"$$@\"' - $A", "A=--flag a", Some("a env")),
             ("ExecStart=/bin/d.sh --icc -D --flag=a", "", Some("a drop-in")),
             ("ExecStartPre=/bin/d --flag=a\n[Unit]\nExecStart=/bin/d --flag=a", "", None),
         ] {

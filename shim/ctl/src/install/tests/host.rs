@@ -124,7 +124,7 @@ impl Host {
                 };
                 enroot::plan(options, &facts)
             }
-            Engine::Slurm => slurm::plan(options, &text),
+            Engine::Slurm => slurm::plan(options, &text, &setup.launch),
         }
     }
 

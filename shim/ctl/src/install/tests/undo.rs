@@ -57,6 +57,16 @@ fn an_edit_that_breaks_an_install_is_named() {
 }
 
 #[test]
+fn the_cgroup_driver_of_a_default_runtime_other_than_runc_is_no_fault() {
+    let text = "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.containerd]\n\
+                default_runtime_name = 'nvidia'\nruntimes.runc.options.SystemdCgroup = false\n\
+                runtimes.nvidia.options.SystemdCgroup = true\n";
+    let mut host = Host::with(&[(config_of(Containerd), text)]);
+    let edits = host.install(Containerd, &options(Containerd)).unwrap();
+    assert_eq!(host.problem(&edits), None);
+}
+
+#[test]
 fn a_receipt_of_format_1_is_undone_and_is_what_an_install_still_writes() {
     let original = Host::with(&[(config_of(Docker), "{\n  \"debug\": true\n}\n")]);
     let mut host = original.clone();
