@@ -211,8 +211,11 @@ fn slurm_is_set_up_beside_the_file_that_its_unit_names() {
 fn slurm_runs_the_jobs_command_where_it_was_set_up_for_singularity() {
     on_host(Pairs4, || {
         let user = User::add()?;
-        let singularity = "IgnoreFileConfigJson=true\nRunTimeRun=\"singularity exec %r %@\"\n";
-        write("/etc/slurm/oci.conf", singularity)?;
+        let files = [
+            ("/etc/slurm/oci.conf", "IgnoreFileConfigJson=true\nInclude site.conf\n"),
+            ("/etc/slurm/site.conf", "RunTimeCreate=\"singularity oci create %n\"\n"),
+        ];
+        files.iter().try_for_each(|(path, text)| write(path, text))?;
         ctl("install slurm")?;
         let bundle = users_bundle(&user, json!({}))?;
         slurm::start(&Pairs4.machine(), false)?;
@@ -220,7 +223,9 @@ fn slurm_runs_the_jobs_command_where_it_was_set_up_for_singularity() {
         let report: Report = srun(&user, &words).succeed()?.parse()?;
         assert_eq!(report.gpu_minors().len(), 1);
         ctl("uninstall")?;
-        assert_eq!(fs::read_to_string("/etc/slurm/oci.conf")?, singularity);
+        for (path, text) in files {
+            assert_eq!(fs::read_to_string(path)?, text);
+        }
         Ok(())
     });
 }

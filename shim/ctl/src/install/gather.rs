@@ -1,9 +1,10 @@
 //! Reading the facts that each engine's planner needs, and calling that planner.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gpushim_core::container::toolkit::HOOK_NAME;
+use gpushim_core::scheduler::SCHEDULERS;
 use gpushim_host::log::PassOver;
 use nix::unistd::{AccessFlags, access};
 
@@ -11,7 +12,7 @@ use super::engine::Engine;
 use super::plan::{Options, Plan, containerd, crio, docker, enroot, k3s, podman, slurm};
 use super::sources::{self, Sources};
 use super::staging::Staging;
-use super::{locate, service};
+use super::{disk, locate, service};
 use crate::caller::{is_root, on_path};
 
 /// Plans an install. The files that it may change are read through `staging`.
@@ -30,7 +31,7 @@ pub fn plan(engine: Engine, options: &Options, staging: &Staging) -> Result<Plan
         Engine::K3s => k3s::plan(options, &text()?, &setup)?,
         Engine::Crio => crio::plan(options, &setup)?,
         Engine::Enroot => enroot::plan(options, &enroot_facts(config, staging)?)?,
-        Engine::Slurm => slurm::plan(options, &text()?, &service::launch(engine))?,
+        Engine::Slurm => slurm::plan(options, &slurm_facts(config, text()?, staging)?)?,
     };
     if let Some(main) = loaded_instead {
         plan.notes.push(format!(
@@ -49,6 +50,28 @@ fn docker_facts(staging: &Staging) -> docker::Facts {
         None => docker::Hook::Binary,
     };
     docker::Facts { is_root: is_root(), hook, hook_on_path: on_path(HOOK_NAME) }
+}
+
+fn slurm_facts(config: &Path, text: String, staging: &Staging) -> Result<slurm::Facts> {
+    let (mut pending, mut includes) = (slurm_includes(config, &text), Vec::new());
+    while let Some(named) = pending.pop() {
+        let path = disk::resolve(&named);
+        let is_new =
+            path != disk::resolve(config) && includes.iter().all(|(seen, _)| *seen != path);
+        if is_new && let Some(text) = staging.read_text(&path)? {
+            pending.extend(slurm_includes(&named, &text));
+            includes.push((path, text));
+        }
+    }
+    Ok(slurm::Facts { text, includes, launch: service::launch(Engine::Slurm) })
+}
+
+/// `oci.conf` includes files as `slurm.conf` does.
+fn slurm_includes(path: &Path, text: &str) -> Vec<PathBuf> {
+    let slurm = SCHEDULERS.iter().filter(|scheduler| scheduler.name == "Slurm");
+    let files = slurm.filter_map(|scheduler| scheduler.config.as_ref());
+    let names = files.flat_map(|file| (file.parse)(text).includes);
+    names.map(|name| path.with_file_name("").join(name)).collect()
 }
 
 fn enroot_facts(dir: &Path, staging: &Staging) -> Result<enroot::Facts> {

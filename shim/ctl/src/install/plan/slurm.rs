@@ -1,5 +1,7 @@
 //! Slurm: the commands in `oci.conf` that run `srun --container` jobs.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 
 use super::common::{Options, Plan};
@@ -14,20 +16,16 @@ const ID: &str = "%n.%u.%j.%s.%t";
 const COMMAND_KEYS: [&str; 6] =
     ["runtimecreate", "runtimestart", "runtimerun", "runtimequery", "runtimekill", "runtimedelete"];
 
-/// Plans the change to an `oci.conf` that contains `oci_conf`.
-pub fn plan(options: &Options, oci_conf: &str, launch: &Launch) -> Result<Plan> {
+pub struct Facts {
+    /// The text of `oci.conf`.
+    pub text: String,
+    /// The files that it includes, directly or not, with their text.
+    pub includes: Vec<(PathBuf, String)>,
+    pub launch: Launch,
+}
+
+pub fn plan(options: &Options, facts: &Facts) -> Result<Plan> {
     shell::ensure_plain(options.program)?;
-    let mut text = String::new();
-    let mut is_continued = false;
-    for line in block::remove(oci_conf).lines() {
-        if is_continued || is_for_another_runtime(line) {
-            text.push_str(block::DISABLED);
-            // A comment does not go on in the next line, as the command did.
-            is_continued = line.trim_end().ends_with('\\');
-        }
-        text.push_str(line);
-        text.push('\n');
-    }
     // The runtime keeps its state in Slurm's spool directory, %m. A job has no directory in
     // /run/user, and another user could have created one in /tmp.
     let runtime = format!("{} --root=%m/runtime", options.program);
@@ -37,15 +35,37 @@ pub fn plan(options: &Options, oci_conf: &str, launch: &Launch) -> Result<Plan> 
          RunTimeKill=\"{runtime} kill -a {ID}\"\n\
          RunTimeDelete=\"{runtime} delete --force {ID}\"\n"
     );
-    let change = Change::Block { path: options.config.into(), text, lines };
+    let text = without_other_runtime(&facts.text);
+    let mut changes = vec![Change::Block { path: options.config.into(), text, lines }];
+    for (path, text) in &facts.includes {
+        let text = without_other_runtime(text);
+        if text.contains(block::DISABLED) {
+            changes.push(Change::Block { path: path.clone(), text, lines: String::new() });
+        }
+    }
     let mut notes = vec!["Use it with: srun --gpus-per-task=1 --container BUNDLE COMMAND".into()];
-    if let Some(flag) = launch.flag(&["conf-server"]) {
+    if let Some(flag) = facts.launch.flag(&["conf-server"]) {
         notes.push(format!(
             "slurmd is started with {flag}, and takes its oci.conf from there. Copy this file \
              beside that host's slurm.conf, and run `scontrol reconfigure`."
         ));
     }
-    Ok(Plan { changes: vec![change], notes })
+    Ok(Plan { changes, notes })
+}
+
+fn without_other_runtime(original: &str) -> String {
+    let mut text = String::new();
+    let mut is_continued = false;
+    for line in block::remove(original).lines() {
+        if is_continued || is_for_another_runtime(line) {
+            text.push_str(block::DISABLED);
+            // A comment does not go on in the next line, as the command did.
+            is_continued = line.trim_end().ends_with('\\');
+        }
+        text.push_str(line);
+        text.push('\n');
+    }
+    text
 }
 
 /// With `IgnoreFileConfigJson`, which Slurm's examples for Singularity and enroot set, Slurm does

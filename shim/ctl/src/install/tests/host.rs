@@ -124,7 +124,10 @@ impl Host {
                 };
                 enroot::plan(options, &facts)
             }
-            Engine::Slurm => slurm::plan(options, &text, &setup.launch),
+            Engine::Slurm => slurm::plan(
+                options,
+                &slurm::Facts { text, includes: Vec::new(), launch: setup.launch },
+            ),
         }
     }
 
