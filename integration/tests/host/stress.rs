@@ -52,7 +52,7 @@ impl Stress {
     }
 
     fn upgrade_packages(&self) -> Result<()> {
-        let mut installed = self.installed.lock().unwrap();
+        let mut installed = self.installed.lock().expect("no thread has panicked");
         let (old, (machine, new)) = (driver_of(*installed).1, driver_of(*installed + 1));
         *installed += 1;
         driver::install_files(&machine, &new, "/".as_ref())?;
@@ -62,9 +62,9 @@ impl Stress {
     }
 
     fn reload_driver(&self) -> Result<()> {
-        let mut loaded = self.loaded.write().unwrap();
+        let mut loaded = self.loaded.write().expect("no thread has panicked");
         self.upgrade_packages()?;
-        *loaded = *self.installed.lock().unwrap();
+        *loaded = *self.installed.lock().expect("no thread has panicked");
         let (machine, version) = driver_of(*loaded);
         driver::load_module(&machine, &version, driver::UVM_MAJOR + *loaded % 2)?;
         // A driver outlasts the next upgrade only once it has been discovered.
@@ -76,7 +76,7 @@ impl Stress {
         if rng.u32(..60) == 0 {
             self.reload_driver()?;
         }
-        let loaded = self.loaded.read().unwrap();
+        let loaded = self.loaded.read().expect("no thread has panicked");
         let calm = self.ended.load(SeqCst);
         let own = [&[][..], &[0], &[1], &[2], &[3], &[1, 2]][rng.usize(..6)];
         let peers = ["none", "nvlink", "all"][rng.usize(..3)];

@@ -310,8 +310,10 @@ fn doctor_names_a_hook_that_cannot_run() {
 }
 
 #[test]
-#[ignore = "needs NVIDIA's nvidia-ctk and nvidia-cdi-hook on PATH, which have no package"]
 fn a_real_spec_gives_the_container_that_the_real_hooks_give() {
+    if on_real_path("nvidia-ctk").is_none() {
+        return println!("skipped: nvidia-ctk is not on PATH");
+    }
     on_host(Pairs4, || {
         for program in [CTK, CDI_HOOK] {
             let name = program.trim_start_matches("/usr/bin/");

@@ -6,11 +6,11 @@ use anyhow::Result;
 use gpushim_integration::bundle::Bundle;
 use gpushim_integration::kubernetes::CHECKPOINT;
 use gpushim_integration::machines::Model;
-use gpushim_integration::shell::{SCRATCH, on_path, write};
+use gpushim_integration::shell::{Outcome, SCRATCH, on_path, write};
 use serde_json::json;
 
 use crate::measure::{Table, Who, time};
-use crate::rig::{ALL_GPUS, Rig, peak, sleep_for_part_of_a_tick};
+use crate::rig::{ALL_GPUS, IDLE, Rig, peak, sleep_for_part_of_a_tick};
 
 pub const WITHOUT_PEER: &[Who] = &[Who::Bare, Who::Gpushim];
 
@@ -62,6 +62,12 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
     table.row("Start, 8 GPUs", 400, everyone, |who| {
         rig.start(who, "runc", |bundle| bundle.env(ALL_GPUS))
     })?;
+    for (case, has_hook) in [
+        ("Of the start with 8 GPUs: runc on the edited bundle", true),
+        ("Of the start with 8 GPUs: the same without the driver hook", false),
+    ] {
+        table.row(case, 400, WITHOUT_PEER, |who| start_edited(rig, who, has_hook))?;
+    }
     table.row("Start and stop, 8 GPUs", 100, everyone, |who| rig.life(who))?;
     for (case, requests) in [
         ("Start, 2 GPUs, 6 peers, InfiniBand", "gpus=0,1 peers=nvlink rdma=nearest"),
@@ -82,6 +88,18 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
             bundle.annotate("io.kubernetes.cri.container-type", "sandbox")
         })?;
         Ok(sandbox + rig.start(who, "runc", in_pod)?)
+    })
+}
+
+/// Times plain runc, on a bundle that gpushim has edited beforehand unless `who` is `Bare`.
+fn start_edited(rig: &Rig, who: Who, has_hook: bool) -> Result<f64> {
+    rig.start(Who::Bare, "runc", |bundle| {
+        rig.create(who, IDLE, bundle.env(ALL_GPUS)?)?.succeed()?;
+        if has_hook {
+            Ok(bundle)
+        } else {
+            bundle.edit(|config| config["hooks"]["createContainer"] = json!([]))
+        }
     })
 }
 

@@ -10,7 +10,7 @@ const OFFER: &str = "[[network]]\ninterface = 'net0'\nsubnet = '10.200.0.0/16'\n
                      [[network]]\ninterface = 'net1'\nsubnet = '10.201.0.0/16'";
 
 fn warned(scenario: Scenario) -> String {
-    warnings(&scenario.plan().unwrap())
+    warnings(&scenario.plan().expect("a plan"))
 }
 
 fn with_terminal(mut scenario: Scenario) -> Scenario {
