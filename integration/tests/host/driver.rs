@@ -26,7 +26,7 @@ fn the_real_machines_distribution_loads_the_driver_and_keeps_its_libraries() {
 #[test]
 fn root_in_the_container_cannot_write_the_hosts_driver() {
     on_host(Pairs4, || {
-        let script = "for f in /usr/lib/gpushim/lib/* /usr/lib/gpushim/bin/* /usr/lib/gpushim/new /etc/OpenCL/vendors/*; do touch $f; done 2>&1";
+        let script = "for f in /usr/lib/gpushim/lib/* /usr/lib/gpushim/bin/* /usr/lib/gpushim/new /usr/share/nvidia/*; do touch $f; done 2>&1";
         let output = asking("gpus=0")?.script(&format!("{script}; true"))?.run()?;
         assert!(
             output.lines().count() > 44

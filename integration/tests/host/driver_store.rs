@@ -211,3 +211,34 @@ fn only_root_stores_the_driver_and_only_for_a_start_or_discover() {
         Ok(())
     });
 }
+
+#[test]
+fn the_copy_takes_nothing_from_an_upgrade_that_is_under_way() {
+    on_host(Pairs4, || {
+        start_with(driver::VERSION)?;
+        let next = scratch_dir("next")?;
+        driver::install_files(&Pairs4.machine(), NEXT_VERSION, &next)?;
+        // The links by soname are the last to change.
+        command("find").arg(&next).args(["-type", "l", "-delete"]).succeed()?;
+        command("cp -R --remove-destination").arg(next.join("usr")).arg("/").succeed()?;
+        run("gpushimctl discover")?;
+        assert!(start_with(driver::VERSION)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_library_with_a_version_of_its_own_is_upgraded_at_once() {
+    on_host(Pairs4, || {
+        start_with(driver::VERSION)?;
+        let path = |version: &str| {
+            driver::library_dir("/".as_ref()).join(format!("libnvidia-egl-wayland.so.{version}"))
+        };
+        fs::rename(path("1.1.18"), path("1.1.19"))?;
+        link("libnvidia-egl-wayland.so.1.1.19", path("1"))?;
+        let target =
+            asking("gpus=1")?.script(&format!("readlink -f {}", path("1").display()))?.run()?;
+        assert!(target.ends_with(".1.1.19\n"), "{target}");
+        Ok(())
+    });
+}

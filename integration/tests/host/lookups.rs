@@ -161,3 +161,57 @@ fn a_real_compat_library_wins_only_on_a_driver_that_its_note_lists() {
         Ok(())
     });
 }
+
+#[test]
+fn a_stub_a_lone_library_and_a_dangling_link_all_lead_to_the_hosts() {
+    on_host(Pairs4, || {
+        let image = image_with_load("")?;
+        let usual = driver::library_dir(Path::new("/")).display().to_string();
+        write(image.join("opt/stubs/libcuda.so"), driver::empty_library("libcuda.so.1")?)?;
+        write(image.join("opt/video/libnvcuvid.so.1"), "")?;
+        link(format!("libcuda.so.{OLD_VERSION}"), image.join(&usual[1..]).join("libcuda.so.1"))?;
+        let bundle = Bundle::new(&image)?;
+        bundle.ask("gpus=0")?.env("LD_LIBRARY_PATH=/opt/stubs:/opt/video")?;
+        let script = format!("load libnvcuvid.so.1 libcuda.so && load {usual}/libcuda.so.1");
+        assert_eq!(bundle.script(&script)?.run()?, "570\n570\n");
+        assert_eq!(names(bundle.root().join(&usual[1..])), ["libcuda.so.1"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_image_with_glibc_in_no_usual_place_has_the_driver_in_both() {
+    on_host(Pairs4, || {
+        let image = scratch_dir("image")?;
+        image::add_program(&image, &on_path("busybox").context("no busybox")?, "bin/sh")?;
+        let script = format!(
+            "[ -s /usr/lib64/libcuda.so.1 -a -s /usr/lib/{ARCH}-linux-gnu/libcuda.so.1 ] && echo both"
+        );
+        assert_eq!(Bundle::new(&image)?.ask("gpus=0")?.script(&script)?.run()?, "both\n");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_compat_library_in_ngcs_layout_wins_when_it_suits() {
+    on_host(Pairs4, || {
+        for (version, winner) in [("580.65.06", 580), (OLD_VERSION, 570)] {
+            for is_linked in [false, true] {
+                let bundle = asking("gpus=0")?;
+                let (compat, file) =
+                    (bundle.root().join("usr/local/cuda/compat"), format!("libcuda.so.{version}"));
+                write(
+                    compat.join("lib.real").join(&file),
+                    driver::working_library("libcuda.so.1", &Pairs4.machine(), version)?,
+                )?;
+                link(file, compat.join("lib.real/libcuda.so.1"))?;
+                if is_linked {
+                    link("lib.real", compat.join("lib"))?;
+                }
+                bundle.env("LD_LIBRARY_PATH=/usr/local/cuda/compat/lib")?;
+                assert_eq!(bundle.probe()?.cuda_driver, Some(winner), "{version} {is_linked}");
+            }
+        }
+        Ok(())
+    });
+}

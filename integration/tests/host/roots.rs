@@ -71,9 +71,13 @@ fn a_stopped_docker_container_and_a_build_keep_nothing_of_the_driver() {
                 diff.lines().filter(|line| !line.starts_with('C')).map(String::from).collect();
             anyhow::Ok((added, contents(&export(&id)?)?))
         };
-        for script in
-            ["true", "ldconfig", "mkdir -p /usr/lib; echo mine >/usr/lib/mine; kill -9 $$"]
-        {
+        let registers = "mkdir -p /etc/OpenCL/vendors; echo libnvidia-opencl.so.1 >/etc/OpenCL/vendors/nvidia.icd";
+        for script in [
+            registers,
+            "true",
+            "ldconfig",
+            "mkdir -p /usr/lib; echo mine >/usr/lib/mine; kill -9 $$",
+        ] {
             assert_eq!(files_after("gpushim", script)?, files_after("runc", script)?, "{script}");
         }
 
@@ -304,6 +308,107 @@ fn a_roots_own_driver_works_afterwards_as_it_did_before() {
                 assert_eq!(without_gpushim()?, before, "{}", dir.display());
             }
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_roots_own_driver_or_compat_library_stays_first_in_its_cache() {
+    on_host(Pairs4, || {
+        for dir in ["opt/gpu/lib64", "usr/local/cuda/compat"] {
+            let (root, committed) = (users_root()?, scratch_dir("committed")?);
+            let library = driver::working_library("libcuda.so.1", &Pairs4.machine(), "535.183.01")?;
+            write(root.join(dir).join("libcuda.so.535.183.01"), library)?;
+            write(root.join("etc/ld.so.conf.d/gpu.conf"), format!("/{dir}\n"))?;
+            image::index_libraries(&root)?;
+            let running = Bundle::new(&root)?;
+            running.ask("gpus=1")?.script("sleep 600")?.start("gpushim")?;
+            command("cp -aT").arg(running.root()).arg(&committed).succeed()?;
+            run(&format!("gpushim delete --force {}", running.id))?;
+
+            for root in [root, committed] {
+                assert_eq!(on_root(&root, "gpus=1")?.probe()?.cuda_driver, Some(570), "{dir}");
+                assert_eq!(on_root(&root, "")?.probe()?.cuda_driver, Some(535), "{dir}");
+                let report = on_root(&root, "gpus=1")?.script("ldconfig && probe")?.probe()?;
+                assert_eq!(report.cuda_driver, Some(570), "{dir}");
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_layer_that_the_hook_cannot_write_gets_every_file_and_is_cleaned() {
+    on_host(Pairs4, || {
+        let script = format!(
+            "cat /etc/vulkan/icd.d/* /usr/share/nvidia/* /lib/firmware/*/*/* >/dev/null && /usr/bin/{USES_DRIVER}"
+        );
+        for runtime in ["crun", "youki", "runc"] {
+            let root = users_root()?;
+            fs::remove_file(root.join("etc/ld.so.cache"))?;
+            let bundle = Bundle::new(&root)?;
+            bundle.ask("gpus=1")?.script(&script)?.edit(|config| {
+                config["root"]["readonly"] = (runtime != "runc").into();
+                if runtime == "runc" {
+                    let map = json!([{ "containerID": 0, "hostID": 100_000, "size": 65536 }]);
+                    (config["linux"]["uidMappings"], config["linux"]["gidMappings"]) =
+                        (map.clone(), map);
+                    config["linux"]["sysctl"] = json!({});
+                }
+            })?;
+            if runtime == "runc" {
+                bundle.push("/linux/namespaces", json!({ "type": "user" }))?;
+            }
+            let mut start = bundle.command(&format!("{} run", shim_for(runtime)?));
+            assert_driver(&start.succeed().context(runtime)?)?;
+            assert_eq!(contents(&bundle.root())?, contents(&root)?, "{runtime}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_read_only_directory_with_no_room_for_the_driver_is_refused_or_warned_of() {
+    on_host(Pairs4, || {
+        let root = users_root()?;
+        let bundle = on_root(&root, "gpus=1")?;
+        bundle.edit(|config| config["root"]["readonly"] = true.into())?;
+        drop_mounts_below(&bundle, "/dev")?;
+        add_bind(&bundle, "/dev", "/dev")?;
+        assert_refused(&bundle, "mount a tmpfs on /run")?;
+        bundle.push(
+            "/mounts",
+            json!({ "destination": "/run", "type": "tmpfs", "source": "tmpfs" }),
+        )?;
+        assert_eq!(bundle.probe()?.cuda, uuids(Pairs4, &[1]));
+        assert!(!root.join(".gpushim").exists());
+
+        run("gpushimctl generate")?;
+        podman::install(&root, None)?;
+        let mut start = podman(
+            None,
+            "run --detach --name job --log-driver k8s-file --read-only --device gpushim.io/gpu=1 --rootfs",
+        );
+        start.arg(&root).arg("probe").succeed()?;
+        podman(None, "wait job").succeed()?;
+        let logs = podman(None, "logs job").output()?;
+        assert_eq!(String::from_utf8(logs.stdout)?.parse::<Report>()?.cuda, uuids(Pairs4, &[1]));
+        assert_has(&String::from_utf8(logs.stderr)?, "nvidia-smi is only in /dev/gpushim/bin");
+        Ok(())
+    });
+}
+
+#[test]
+fn an_images_links_and_a_volume_behind_one_stay_as_they_were() {
+    on_host(Pairs4, || {
+        let (root, volume) = (users_root()?, scratch_dir("volume")?);
+        let script = "mkdir store; mv etc/ld.so.cache store; echo /opt >store/ld.so.conf; ln -sf /store/ld.so.cache /store/ld.so.conf etc; mv lib usr; ln -s usr/lib lib";
+        command("sh -ec").arg(script).current_dir(&root).succeed()?;
+        command("cp -aT").arg(root.join("usr/lib")).arg(&volume).succeed()?;
+        let (bundle, before) = (Bundle::new(&root)?, contents(&volume)?);
+        add_bind(&bundle, &volume, "/lib")?;
+        assert_driver(&bundle.ask("gpus=1")?.script(USES_DRIVER)?.run()?)?;
+        assert_eq!((contents(&bundle.root())?, contents(&volume)?), (contents(&root)?, before));
         Ok(())
     });
 }

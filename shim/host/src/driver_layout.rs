@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use gpushim_core::wire::driver::{BIN_DIR, Content, DriverFiles, FILES_DIR, Library, data_path};
 
+use crate::system::replace::temporary_files;
+
 /// An image's CUDA forward-compatibility libraries.
 pub struct Compat {
     pub dir: PathBuf,
@@ -63,11 +65,15 @@ pub fn library_links(driver: &DriverFiles, compat: Option<&Compat>) -> Links {
     links
 }
 
-/// A link that exists already is left as it is.
+/// A link that leads elsewhere is replaced with no gap, as containers may be using it.
 pub fn create_links(dir: &Path, links: &Links) -> io::Result<()> {
     for (name, target) in links {
-        match symlink(target, dir.join(name)) {
+        let link = dir.join(name);
+        match symlink(target, &link) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+            Err(_) if link.read_link()? != *target => {
+                temporary_files().make_in(dir, |path| symlink(target, path))?.persist(link)?;
+            }
             _ => {}
         }
     }

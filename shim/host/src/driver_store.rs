@@ -9,10 +9,12 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use gpushim_core::wire::driver::{
-    BIN_DIR, CONTAINER_DIR, Content, DriverFiles, FILES_DIR, LIB_DIR, data_path,
+    BIN_DIR, CONTAINER_DIR, Content, DriverFiles, FILES_DIR, LIB_DIR, Library, data_path,
+    is_vendor_file,
 };
 use gpushim_core::wire::inventory::StoredDriver;
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -30,6 +32,11 @@ const MAX_MANIFEST_BYTES: u64 = 1 << 20;
 /// The paths whose modification times show that the copy of this version was made, damaged or removed.
 pub fn watched(version: &str) -> [PathBuf; 4] {
     [MANIFEST, FILES_DIR, LIB_DIR, BIN_DIR].map(|name| Path::new(DRIVERS).join(version).join(name))
+}
+
+/// When the copy of this version last gained or lost a file.
+pub fn stored_at(version: &str) -> Option<SystemTime> {
+    files::modified(Path::new(DRIVERS).join(version).join(MANIFEST))
 }
 
 /// Fails unless there is a complete copy of this version that the caller can use.
@@ -139,9 +146,7 @@ fn fill(dir: &Path, version: &str, earlier: DriverFiles, found: &DriverFiles) ->
     let is_stored: HashSet<PathBuf> =
         driver_layout::files(&stored).into_iter().map(|(path, _)| path).collect();
     for (path, content) in driver_layout::files(found) {
-        let is_vendor_file =
-            path.extension().is_some_and(|kind| ["json", "icd", "conf"].iter().any(|k| kind == *k));
-        if is_stored.contains(&path) && !path.starts_with(FILES_DIR) && !is_vendor_file {
+        if is_stored.contains(&path) && !path.starts_with(FILES_DIR) && !is_vendor_file(&path) {
             continue;
         }
         let target = dir.join(path);
@@ -192,6 +197,13 @@ fn add_to_manifest(
         .cloned()
         .collect();
     if !libraries.is_empty() {
+        // A library with a version of its own, such as libnvidia-egl-wayland, can be upgraded alone.
+        let is_replaced =
+            |old: &Library| old.1.is_some() && libraries.iter().any(|new| new.1 == old.1);
+        stored
+            .libraries
+            .iter_mut()
+            .for_each(|(_, earlier)| earlier.retain(|old| !is_replaced(old)));
         stored.libraries.push((dir.join(FILES_DIR), libraries));
     }
     let programs = found.programs.iter().filter_map(|program| program.file_name());

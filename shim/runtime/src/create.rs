@@ -9,6 +9,7 @@ use gpushim_core::apply;
 use gpushim_core::caller::Caller;
 use gpushim_core::container::Container;
 use gpushim_core::lower::{Target, fingerprint, lower};
+use gpushim_core::plan::root::is_closed_to_hook;
 use gpushim_core::plan::{Plan, groups};
 use gpushim_core::request::Request;
 use gpushim_core::restore::resources_of;
@@ -16,11 +17,11 @@ use gpushim_core::wire::backup;
 use gpushim_core::wire::state::{self, ContainerState};
 use gpushim_host::bundle::{Bundle, read_config};
 use gpushim_host::bundle_lock::BundleLock;
-use gpushim_host::inject::restore::add_to_image;
+use gpushim_host::inject::ahead::add_to_image;
 use gpushim_host::inject::shared_root;
 use gpushim_host::log::{self, PassOver};
 use gpushim_host::runtime::Runtime;
-use gpushim_host::runtime_state::RuntimeState;
+use gpushim_host::runtime_state::{Kind, RuntimeState};
 use gpushim_host::state::ContainerStore;
 use gpushim_host::system::programs::current_program;
 use gpushim_host::{caller, char_links, probe, resolve};
@@ -68,7 +69,10 @@ pub fn edit_bundle(
     } else {
         write_plan(&plan, &bundle, &mut lock, args.id, line, runtime, existing)?;
     }
-    if let (Some(_), Some(driver)) = (image_dir, &plan.driver) {
+    let is_runc = runtime.kind() == Some(Kind::Runc);
+    if let Some(driver) = &plan.driver
+        && (image_dir.is_some() || is_closed_to_hook(&bundle.container, driver, is_runc))
+    {
         add_to_image(&bundle.container.root, driver)?;
     }
     lock.leave_claim()?;

@@ -23,6 +23,6 @@ pub struct ImageFacts {
     pub has_only_musl: bool,
     /// Those of `library_dirs` in which the image has a copy of the driver.
     pub driver_dirs: Vec<PathBuf>,
-    /// The directories above the driver's usual mount points that the image lacks.
+    /// Those of the directories that the driver's mounts may need that the image lacks.
     pub missing_dirs: Vec<PathBuf>,
 }

@@ -50,6 +50,7 @@ pub fn add(draft: &mut Draft, facts: &GpuFacts, own: &GpuSet) -> Result<()> {
     };
     mount.writes = writes;
     mount.dir = root::driver_dir(draft.container, &facts.root, writes).into();
+    root::check_mount_point(&mount, &facts.root)?;
     mount.search_dirs = root::dirs_to_hide(draft.container, &facts.root);
     let sockets = driver.sockets.iter().map(|socket| &*socket.container_path);
     mount.mount_points =

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, ensure};
+
 use crate::container::{Container, library_dirs};
 use crate::facts::root::RootFacts;
-use crate::wire::driver::{DIR_IN_DEV, DIR_IN_LIB, DIR_IN_ROOT, RootWrites};
+use crate::wire::driver::{DIR_IN_DEV, DIR_IN_LIB, DIR_IN_ROOT, DriverMount, RootWrites};
 
 /// The directories in which Docker and Podman keep one root for each container.
 const ENGINE_STORAGE: [&str; 4] = ["vfs/dir", "btrfs/subvolumes", "zfs/graph", "rootfs/overlayfs"];
@@ -41,8 +43,10 @@ pub(super) fn driver_dir(
     writes: RootWrites,
 ) -> &'static str {
     let bundle = &container.bundle;
-    let is_in_volume =
-        bundle.mounts.iter().any(|m| Path::new(DIR_IN_LIB).starts_with(&m.destination));
+    let is_in_volume = bundle.mounts.iter().any(|m| {
+        // In most images /lib is a link to /usr/lib.
+        Path::new(DIR_IN_LIB).starts_with(&m.destination) || m.destination == Path::new("/lib")
+    });
     if writes != RootWrites::None && root.has_plain_lib_dir && !is_in_volume {
         return DIR_IN_LIB;
     }
@@ -54,6 +58,26 @@ pub(super) fn driver_dir(
         Some((_, dir)) if writes == RootWrites::None => dir,
         _ => DIR_IN_ROOT,
     }
+}
+
+/// Fails if the runtime would create the driver's mount point in a root that must not be written.
+pub(super) fn check_mount_point(driver: &DriverMount, root: &RootFacts) -> Result<()> {
+    let is_missing =
+        root.image.as_ref().is_some_and(|image| image.missing_dirs.contains(&driver.dir));
+    ensure!(
+        driver.writes != RootWrites::None || !is_missing,
+        "the driver has no place in this container, as its root must not be written to and /dev is not \
+         its own; mount a tmpfs on /run or /tmp"
+    );
+    Ok(())
+}
+
+/// Whether the driver hook may be unable to write the root, although gpushim can at `create`. crun makes
+/// a root read-only before its hooks run, and in a user namespace a hook cannot write root's files.
+pub fn is_closed_to_hook(container: &Container, driver: &DriverMount, is_runc: bool) -> bool {
+    let is_out_of_reach = container.has_user_namespace() && driver.dir != Path::new(DIR_IN_LIB);
+    driver.writes != RootWrites::None
+        && (is_out_of_reach || (container.bundle.root.readonly && !is_runc))
 }
 
 /// What the runtime creates in the root to mount on `targets`, and would not create without them.

@@ -1,6 +1,6 @@
 //! The variables that lead a container's programs and loaders to the driver.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::draft::Draft;
 use crate::loader_cache;
@@ -44,7 +44,12 @@ pub fn set(draft: &mut Draft, mount: &mut DriverMount) {
     if !compat_dirs.is_empty() {
         // The list is empty on a card that cannot use compat libraries, and must stay so.
         if !mount.compat_dirs.is_empty() {
-            mount.compat_dirs.splice(0..0, compat_dirs.iter().map(PathBuf::from));
+            // In NGC's images the entrypoint makes `compat/lib` a link to `lib.real`, if it suits.
+            let with_real = |dir: &&str| {
+                let dir = Path::new(dir);
+                [Some(dir.to_owned()), dir.ends_with("lib").then(|| dir.with_file_name("lib.real"))]
+            };
+            mount.compat_dirs.splice(0..0, compat_dirs.iter().flat_map(with_real).flatten());
         }
         let reason = "so that the image's compat libraries load only if they suit the driver";
         set_joined(draft, "LD_LIBRARY_PATH", [&lib, &library_path], reason);

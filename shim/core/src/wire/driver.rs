@@ -26,6 +26,18 @@ pub const CONTAINER_DIR: &str = "container";
 /// A directory that has a copy of the driver has one of these libraries.
 pub const CORE_LIBRARIES: [&str; 2] = ["libnvidia-ml.so.1", "libcuda.so.1"];
 
+/// The libraries that programs are linked against, by their development names.
+pub const PUBLIC_LIBRARIES: [&str; 8] = [
+    "libcuda.so",
+    "libnvcuvid.so",
+    "libnvidia-encode.so",
+    "libnvidia-fbc.so",
+    "libnvidia-ml.so",
+    "libnvidia-nvvm.so",
+    "libnvidia-opticalflow.so",
+    "libnvidia-ptxjitcompiler.so",
+];
+
 /// The sockets of the driver's daemons.
 pub const SOCKETS: [&str; 2] =
     ["/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket"];
@@ -114,6 +126,11 @@ pub struct DriverMount {
     pub dri_links: Vec<(String, String)>,
     /// `LD_LIBRARY_PATH` names the libraries, so the container can start without the loader's cache.
     pub on_library_path: bool,
+}
+
+/// Whether a data file is one of the small texts that register the driver with a loader.
+pub fn is_vendor_file(path: &Path) -> bool {
+    path.extension().is_some_and(|kind| ["json", "icd", "conf"].iter().any(|known| kind == *known))
 }
 
 /// Where the driver's directory keeps the data file that programs look for at `path`.

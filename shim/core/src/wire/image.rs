@@ -5,6 +5,10 @@ use std::path::Path;
 /// A file in the image that lists each path that gpushim has added, ended by a NUL.
 pub const JOURNAL: &str = "/.gpushim-added";
 
+/// The modification time, in seconds since 1970, of a file that gpushim has written into a layer. A file
+/// that the container has changed has another, and so is kept.
+pub const UNTOUCHED_SINCE: u32 = 946_684_801;
+
 const TRAILER_MAGIC: &[u8] = b"gpushim-original";
 
 pub fn journal_entry(path: &Path) -> Vec<u8> {

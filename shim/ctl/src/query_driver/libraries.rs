@@ -5,12 +5,16 @@ use std::env::consts::ARCH;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use gpushim_core::loader_cache;
 use gpushim_core::loader_cache::LoaderCache;
+use gpushim_core::vendor::cuda_compat;
 use gpushim_core::wire::driver::{CORE_LIBRARIES, Library};
+use gpushim_host::driver_store;
 use gpushim_host::log::PassOver;
 use gpushim_host::probe::nvidia::{driver_root, procfs};
 use gpushim_host::system::elf;
@@ -69,12 +73,25 @@ impl<'a> SearchPath<'a> {
         })
     }
 
-    /// Fails unless the host's NVML and CUDA library are those of driver `version`.
+    /// Fails unless the host's NVML and CUDA library are those of driver `version`, and no other version
+    /// has been unpacked beside them since that one was stored.
     pub fn check_installed(&self, version: &str) -> Result<()> {
         let nvml = self.find(NVML)?;
         // The file of a driver that was copied without its links does not show a version.
         ensure!(has_version(&nvml, version) || nvml.ends_with(NVML), "NVML is {}", nvml.display());
-        self.driver_libraries(version).map(drop)
+        let (_, mut dirs) = self.driver_libraries(version)?;
+        dirs.dedup();
+        let stored_at = driver_store::stored_at(version);
+        for path in dirs.iter().flat_map(|dir| names_in(dir).into_iter().map(|name| dir.join(name)))
+        {
+            let is_newer = || stored_at.is_some() && changed_at(&path) > stored_at;
+            ensure!(
+                !(is_of_another_driver(&path, version) && is_newer()),
+                "{} is new",
+                path.display()
+            );
+        }
+        Ok(())
     }
 
     /// The host paths of those of the directories that exist.
@@ -193,6 +210,21 @@ fn dirs_in_loader_cache(root: &DriverRoot) -> Option<Vec<PathBuf>> {
         }
     }
     Some(dirs)
+}
+
+fn is_of_another_driver(library: &Path, version: &str) -> bool {
+    let name = library.file_name().unwrap_or_default().to_string_lossy();
+    let other = ["libcuda.so.", "libnvidia-ml.so."].iter().find_map(|stem| name.strip_prefix(stem));
+    other.is_some_and(|other| other != version && cuda_compat::numbers(other).len() > 1)
+}
+
+/// A package sets a file's modification time to that of its build, so only this shows an install.
+fn changed_at(path: &Path) -> Option<SystemTime> {
+    let file = path.symlink_metadata().ok()?;
+    Some(
+        UNIX_EPOCH
+            + Duration::new(file.ctime().try_into().ok()?, file.ctime_nsec().try_into().ok()?),
+    )
 }
 
 fn has_version(library: &Path, version: &str) -> bool {

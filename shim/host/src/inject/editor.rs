@@ -5,10 +5,11 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gpushim_core::wire::driver::{RootWrites, is_in_driver_dir};
-use gpushim_core::wire::image::{JOURNAL, journal_entry};
+use gpushim_core::wire::image::{JOURNAL, UNTOUCHED_SINCE, journal_entry};
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, fstat, mkdirat};
@@ -110,6 +111,17 @@ impl<'a> Editor<'a> {
         failed
     }
 
+    /// Adds a file that the image lacks. It is removed later, unless the container has changed it.
+    pub fn create(&self, path: &Path, content: &[u8]) -> Result<()> {
+        ensure!(self.image.image_file(path).is_none(), "the image has this file");
+        let dir = self.dir(&path.with_file_name(""))?;
+        self.note([path])?;
+        let mut file =
+            File::from(create_empty(&dir, path.file_name().unwrap_or_default().as_ref())?);
+        file.write_all(content)?;
+        Ok(file.set_modified(UNIX_EPOCH + Duration::from_secs(UNTOUCHED_SINCE.into()))?)
+    }
+
     /// Replaces or creates a file. `is_new` has it removed later, if it is empty by then.
     pub fn write(&self, path: &Path, content: &[u8], is_new: bool) -> Result<()> {
         let dir = self.dir(&path.with_file_name(""))?;
@@ -117,7 +129,12 @@ impl<'a> Editor<'a> {
             self.note([path])?;
         }
         let name = path.file_name().unwrap_or_default();
-        replace(&path_of(&dir).join(name), content, Access::PUBLIC)?;
+        let file = path_of(&dir).join(name);
+        ensure!(
+            !file.is_symlink() || self.image.image_file(path).is_none(),
+            "the image's link would be lost"
+        );
+        replace(&file, content, Access::PUBLIC)?;
         self.give_to_owner(&dir, [name]);
         Ok(())
     }

@@ -8,6 +8,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use gpushim_core::wire::driver::{
     BIN_DIR, CONTAINER_DIR, Content, DriverMount, FILES_DIR, LIB_DIR, Library, data_path,
+    is_vendor_file,
 };
 use nix::sys::stat::{Mode, mkdirat, umask};
 use nix::unistd::symlinkat;
@@ -110,7 +111,13 @@ fn register_libraries(
             paths.push(driver.dir.join(FILES_DIR).join(name));
         }
     }
-    let registered = loader::register(editor, driver, &paths).context(
+    let mut overmounts = Vec::new();
+    let redirect = |path: &Path| {
+        libraries::redirect(editor.image, path, driver, compat)
+            .map(|needed| overmounts.extend(needed))
+            .is_some()
+    };
+    let registered = loader::register(editor, driver, &paths, redirect).context(
         "cannot add the driver to the image's /etc/ld.so.cache; it must be a regular file of at most \
          16 MiB, and /etc must be a directory inside the image",
     );
@@ -123,8 +130,9 @@ fn register_libraries(
     driver_dirs.extend(driver.search_dirs.iter().cloned());
     driver_dirs.sort();
     driver_dirs.dedup();
-    let copies = libraries::hide_copies(editor.image, &driver_dirs, driver, compat);
-    Ok(copies.into_iter().chain(overmount).collect())
+    overmounts.extend(libraries::hide_copies(editor.image, &driver_dirs, driver, compat));
+    overmounts.extend(overmount);
+    Ok(overmounts)
 }
 
 /// The programs and data files. One for which the image has no room is left out.
@@ -135,9 +143,19 @@ fn mount_at_usual_paths(editor: &Editor, driver: &DriverMount) -> Result<Vec<Ove
         wanted.push((Path::new("/usr/bin").join(name), Path::new(BIN_DIR).join(name)));
     }
     editor.remove_old_link(&Path::new(FIRMWARE).join("nvidia"));
-    for (path, _) in &driver.files.data {
+    for (path, content) in &driver.files.data {
+        // Dockerfiles write vendor files, which a read-only mount would prevent.
+        if editor.is_temporary()
+            && is_vendor_file(path)
+            && copy(editor, path, content).pass_over(path.display()).is_some()
+        {
+            continue;
+        }
         // Empty firmware that stays in a root would be harmful if that root is ever booted.
-        if editor.is_temporary() || !path.starts_with(FIRMWARE) {
+        if editor.is_temporary()
+            || !path.starts_with(FIRMWARE)
+            || editor.image.image_file(path).is_some()
+        {
             wanted.push((path.clone(), data_path(path)));
         }
     }
@@ -153,6 +171,13 @@ fn mount_at_usual_paths(editor: &Editor, driver: &DriverMount) -> Result<Vec<Ove
         Some(Overmount { source, target, handle })
     });
     Ok(overmounts.collect())
+}
+
+fn copy(editor: &Editor, path: &Path, content: &Content) -> Result<()> {
+    match content {
+        Content::Text(text) => editor.create(path, text.as_bytes()),
+        Content::File(source) => editor.create(path, &fs::read(source)?),
+    }
 }
 
 /// These links are in the container's private `/dev`, and so leave nothing in the image.

@@ -6,26 +6,17 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use gpushim_core::container::library_dirs;
-use gpushim_core::wire::driver::{DriverMount, FILES_DIR, LIB_DIR, Library};
+use gpushim_core::wire::driver::{DriverMount, FILES_DIR, LIB_DIR, Library, PUBLIC_LIBRARIES};
+use nix::fcntl::readlinkat;
 
 use super::editor::Editor;
 use super::overmount::Overmount;
 use crate::driver_layout::{Compat, aliases};
-use crate::probe::root::{glibc_dir, has_driver};
+use crate::log::PassOver;
+use crate::probe::root::{glibc_dir, has_driver, has_musl};
 use crate::system::files::is_same_file;
 use crate::system::rootfs::{Root, path_of};
 
-/// The libraries that programs are linked against, and that therefore need their development name.
-const PUBLIC: [&str; 8] = [
-    "libcuda.so",
-    "libnvcuvid.so",
-    "libnvidia-encode.so",
-    "libnvidia-fbc.so",
-    "libnvidia-ml.so",
-    "libnvidia-nvvm.so",
-    "libnvidia-opticalflow.so",
-    "libnvidia-ptxjitcompiler.so",
-];
 pub const GBM_BACKEND: &str = "libnvidia-allocator.so.1";
 
 /// A name that a library is opened by, and the library's file name.
@@ -33,21 +24,49 @@ type Name<'a> = (String, &'a str);
 
 /// Adds the links. Returns the overmounts that hide the image's copies where a link was to be.
 pub fn add(editor: &Editor, driver: &DriverMount, compat: Option<&Compat>) -> Vec<Overmount> {
-    let Some(dir) = usual_dir(editor.image) else { return Vec::new() };
     let may_replace = |old: &Path| driver.may_replace(old);
     let (names, lib) = (names(driver), driver.dir.join(LIB_DIR));
-    if names.iter().any(|(name, _)| name == GBM_BACKEND) {
-        editor.link_all(
-            &dir.join("gbm"),
-            &[("nvidia-drm_gbm.so", lib.join(GBM_BACKEND))],
-            may_replace,
-        );
-    }
     let links: Vec<_> = names.iter().map(|(name, _)| (&**name, lib.join(name))).collect();
-    let taken = editor.link_all(&dir, &links, may_replace).into_iter().map(|index| &names[index]);
-    taken
-        .filter_map(|(name, file)| hide_copy(editor.image, &dir.join(name), file, compat))
-        .collect()
+    let mut overmounts = Vec::new();
+    for dir in usual_dirs(editor.image) {
+        if names.iter().any(|(name, _)| name == GBM_BACKEND) {
+            let backend = [("nvidia-drm_gbm.so", lib.join(GBM_BACKEND))];
+            editor.link_all(&dir.join("gbm"), &backend, may_replace);
+        }
+        for (name, file) in
+            editor.link_all(&dir, &links, may_replace).into_iter().map(|at| &names[at])
+        {
+            complete_dangling_link(editor, &dir, name, file);
+            overmounts.extend(hide_copy(editor.image, &dir.join(name), file, compat));
+        }
+    }
+    overmounts
+}
+
+/// A link whose library was deleted gets an empty file to lead to, which can then be mounted over.
+fn complete_dangling_link(editor: &Editor, dir: &Path, name: &str, file: &str) {
+    let target = editor.image.image_dir(dir).and_then(|handle| readlinkat(&handle, name));
+    if let Ok(Some(target)) = target.as_ref().map(|target| target.to_str())
+        && editor.is_temporary()
+        && stem(target) == stem(file)
+    {
+        editor.mount_point(&dir.join(target)).pass_over(name);
+    }
+}
+
+/// Makes the image's library at `path` give the driver's. Returns `None` if it cannot, and otherwise
+/// the overmount that this needs, if any.
+pub fn redirect(
+    image: &Root,
+    path: &Path,
+    driver: &DriverMount,
+    compat: Option<&Compat>,
+) -> Option<Option<Overmount>> {
+    let (_, file) = names(driver).into_iter().find(|(name, _)| path.ends_with(name))?;
+    match compat.and_then(|compat| compat.replacement_of(file)) {
+        Some(replacement) => is_same_in(image, path, &replacement).then_some(None),
+        None => hide_copy(image, path, file, None).map(Some),
+    }
 }
 
 /// Returns the overmounts that hide the image's copies of the driver in `dirs`.
@@ -68,7 +87,8 @@ pub fn hide_copies(
 fn names(driver: &DriverMount) -> Vec<Name<'_>> {
     let mut names = Vec::new();
     for (_, library @ Library(file, soname)) in driver.files.libraries() {
-        let is_wanted = |name: &String| !name.ends_with(".so") || PUBLIC.contains(&&**name);
+        let is_wanted =
+            |name: &String| !name.ends_with(".so") || PUBLIC_LIBRARIES.contains(&&**name);
         let own_name = soname.is_none().then(|| file.clone());
         let all = own_name.into_iter().chain(aliases(library).filter(is_wanted));
         names.extend(all.map(|name| (name, &**file)));
@@ -76,18 +96,16 @@ fn names(driver: &DriverMount) -> Vec<Name<'_>> {
     names
 }
 
-/// The directory in which the image's distribution would install the driver.
-fn usual_dir(image: &Root) -> Option<PathBuf> {
+/// The directories in which programs in this image expect the driver.
+fn usual_dirs(image: &Root) -> Vec<PathBuf> {
+    let [debian, _, red_hat, ..] = library_dirs::default_dirs();
     match glibc_dir(image) {
+        Some(dir) if dir.starts_with("/usr") => vec![dir],
         // An old distribution keeps glibc in /lib, and other libraries in /usr/lib.
-        Some(dir) => {
-            Some(Path::new("/usr").join(dir.strip_prefix("/usr").or(dir.strip_prefix("/")).ok()?))
-        }
-        // /usr/lib may then be for another architecture, or for musl.
-        None => {
-            let [debian, _, red_hat, ..] = library_dirs::default_dirs();
-            [debian, red_hat].into_iter().find(|dir| image.image_dir(dir).is_ok())
-        }
+        Some(dir) => vec![format!("/usr{}", dir.display()).into()],
+        None if has_musl(image) => Vec::new(),
+        // An image from Nix, for example, looks where NVIDIA's toolkit puts the driver on either host.
+        None => vec![debian, red_hat],
     }
 }
 
@@ -96,14 +114,20 @@ fn hide_copy(image: &Root, path: &Path, file: &str, compat: Option<&Compat>) -> 
     let handle = image.image_file(path)?;
     // A link by a shared name, such as libGLX_indirect.so.0, may lead to another vendor's library.
     let real = fs::read_link(path_of(&handle)).ok()?;
-    let stem = |name: &str| name.split_once(".so").map(|(stem, _)| stem.to_owned());
-    if stem(real.file_name()?.to_str()?) != stem(file) {
-        return None;
-    }
-    let replacement = compat.and_then(|compat| image.image_file(&compat.replacement_of(file)?));
-    if replacement.is_some_and(|replacement| is_same_file(path_of(&replacement), path_of(&handle)))
-    {
-        return None;
-    }
-    Some(Overmount { source: Path::new(FILES_DIR).join(file), target: path.into(), handle })
+    let replacement = compat.and_then(|compat| compat.replacement_of(file));
+    let is_chosen = replacement.is_some_and(|replacement| is_same_in(image, path, &replacement));
+    (stem(real.file_name()?.to_str()?) == stem(file) && !is_chosen).then(|| Overmount {
+        source: Path::new(FILES_DIR).join(file),
+        target: path.into(),
+        handle,
+    })
+}
+
+fn is_same_in(image: &Root, one: &Path, other: &Path) -> bool {
+    let both = image.image_file(one).zip(image.image_file(other));
+    both.is_some_and(|(one, other)| is_same_file(path_of(&one), path_of(&other)))
+}
+
+fn stem(name: &str) -> Option<&str> {
+    name.split_once(".so").map(|(stem, _)| stem)
 }

@@ -37,11 +37,13 @@ pub struct Registered {
     pub driver_dirs: Vec<PathBuf>,
 }
 
-/// `libraries` are paths in the container.
+/// `libraries` are paths in the container. `redirect` tries to make one of the image's own libraries give
+/// the driver's, and says whether it has.
 pub fn register(
     editor: &Editor,
     driver: &DriverMount,
     libraries: &[PathBuf],
+    mut redirect: impl FnMut(&Path) -> bool,
 ) -> Result<Registered> {
     let image = editor.image;
     // Only a later `ldconfig` reads the configuration, so the container can start without it.
@@ -64,9 +66,23 @@ pub fn register(
 
     let names: HashSet<&[u8]> =
         libraries.iter().filter_map(|path| Some(path.file_name()?.as_bytes())).collect();
-    let mut same_name = cache.entries.iter().filter(|entry| names.contains(entry.name));
-    let would_harm =
-        !editor.is_temporary() && same_name.any(|entry| must_stay_first(image, driver, entry));
+    // The loader tries only the first entry for a name, and then its default directories. An entry of
+    // gpushim's that stayed in the root would hide the root's own library in any other directory.
+    let (mut left_first, mut would_harm) = (HashSet::new(), false);
+    for entry in
+        cache.entries.iter().filter(|entry| entry.is_native() && names.contains(entry.name))
+    {
+        let path = path_in(entry);
+        if is_in_driver_dir(path) {
+            would_harm |= !driver.may_replace(path);
+        } else if !left_first.contains(entry.name) && is_outside_default_dirs(image, path) {
+            if redirect(path) {
+                left_first.insert(entry.name);
+            } else {
+                would_harm |= !editor.is_temporary() && !is_compat(path);
+            }
+        }
+    }
     // In a shared root, a container with another version of the driver may need its entries. A layer
     // drops them once no container on the host has that version.
     let is_for_other_version = |entry: &Entry| {
@@ -80,7 +96,8 @@ pub fn register(
     }
     cache.entries.retain(|entry| !is_in_driver_dir(path_in(entry)) || is_for_other_version(entry));
     cache.prefer(libraries.iter().filter_map(|path| {
-        Some(Entry::native(path.file_name()?.as_bytes(), path.as_os_str().as_bytes()))
+        let name = path.file_name()?.as_bytes();
+        (!left_first.contains(name)).then(|| Entry::native(name, path.as_os_str().as_bytes()))
     }));
 
     let new = if editor.is_temporary() {
@@ -124,7 +141,7 @@ fn driver_dirs(cache: &LoaderCache) -> Vec<PathBuf> {
         entry.is_native() && CORE_LIBRARIES.iter().any(|name| name.as_bytes() == entry.name)
     };
     let dirs = cache.entries.iter().filter(is_core).filter_map(|entry| path_in(entry).parent());
-    let dirs = dirs.filter(|dir| !is_in_driver_dir(dir) && !dir.ends_with("compat"));
+    let dirs = dirs.filter(|dir| !is_in_driver_dir(dir) && !is_compat(dir));
     dirs.take(MAX_DRIVER_DIRS).map(PathBuf::from).collect()
 }
 
@@ -136,18 +153,13 @@ pub fn include_line(config: &str) -> String {
     format!("include {config}\n")
 }
 
-/// The loader tries only the first entry for a name, and then its default directories. So an entry that
-/// stays in the root would hide a root's own driver in any other directory for good.
-fn must_stay_first(image: &Root, driver: &DriverMount, entry: &Entry) -> bool {
-    let path = path_in(entry);
-    if is_in_driver_dir(path) {
-        return !driver.may_replace(path);
-    }
-    let dir = path.with_file_name("");
-    entry.is_native()
-        && !library_dirs::default_dirs().contains(&dir)
-        && !dir.ends_with("compat")
-        && image.image_file(path).is_some()
+fn is_outside_default_dirs(image: &Root, library: &Path) -> bool {
+    !library_dirs::default_dirs().contains(&library.with_file_name(""))
+        && image.image_file(library).is_some()
+}
+
+fn is_compat(path: &Path) -> bool {
+    cuda_compat::is_compat_dir(&path.to_string_lossy())
 }
 
 /// Lists `dirs` in the file `config`, so that `ldconfig` searches those of them that exist first.

@@ -3,6 +3,7 @@
 //! The driver's directory is mounted in the container. Links, mounts and loader settings at the usual
 //! paths then lead programs to it.
 
+pub mod ahead;
 pub mod binds;
 pub mod compat;
 mod editor;
@@ -14,7 +15,6 @@ mod libraries;
 mod loader;
 mod overmount;
 mod parallel;
-pub mod restore;
 pub mod runtime;
 pub mod shared_root;
 pub mod spec;

@@ -1,12 +1,16 @@
 //! Installing the driver from the hook of a generated CDI spec, which is the first to see the container.
 
+use std::fs::OpenOptions;
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use gpushim_core::container::Container;
 use gpushim_core::plan::catalog::fit_to_container;
-use gpushim_core::wire::driver::DriverMount;
+use gpushim_core::wire::driver::{DriverMount, RootWrites};
 use nix::mount::{MsFlags, mount};
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 
 use super::editor::Editor;
 use super::runtime;
@@ -30,8 +34,24 @@ pub fn install(container: &Container, mut driver: DriverMount) -> Result<()> {
     {
         driver.dir = dir.into();
     }
+    if driver.writes == RootWrites::None {
+        warn_of_missing_files(&driver).pass_over("cannot warn the container");
+    }
     runtime::install(&container.root, &driver)
         .context("if the driver has changed, run `gpushimctl generate` again")
+}
+
+/// A hook can set no variable, and engines discard its output. Its parent becomes the container's first
+/// process, and already has the container's standard error.
+fn warn_of_missing_files(driver: &DriverMount) -> Result<()> {
+    let parent = Stat::from_file("/proc/self/stat")?.ppid;
+    let mut stream = OpenOptions::new().append(true).open(format!("/proc/{parent}/fd/2"))?;
+    let line = format!(
+        "gpushim: warning: the root is read-only, so nvidia-smi is only in {}/bin, and Vulkan, EGL and \
+         OpenCL will find no GPU; start the container with gpushim as its runtime\n",
+        driver.dir.display()
+    );
+    Ok(stream.write_all(line.as_bytes())?)
 }
 
 /// The spec's mount is not moved, because CRIU can only restore a bind of a mount that the bundle lists.

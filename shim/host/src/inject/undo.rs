@@ -1,7 +1,8 @@
 //! Taking the driver out of a container's layer after the container has stopped.
 //!
 //! The container could write its journal and every file that is read here. So a path is removed only if
-//! it still is what gpushim adds: a link to the driver, an empty file or an empty directory.
+//! it still is what gpushim adds: a link to the driver, an empty or untouched file, or an empty
+//! directory.
 
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
@@ -11,7 +12,7 @@ use anyhow::{Context, Result};
 use gpushim_core::loader_cache::{self, LoaderCache};
 use gpushim_core::wire::driver::is_in_driver_dir;
 use gpushim_core::wire::hook::Layer;
-use gpushim_core::wire::image::{JOURNAL, journal_paths, original_of};
+use gpushim_core::wire::image::{JOURNAL, UNTOUCHED_SINCE, journal_paths, original_of};
 use nix::fcntl::{AtFlags, readlinkat};
 use nix::sys::stat::{SFlag, fstatat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
@@ -100,7 +101,9 @@ fn remove_if_unused(image: &Root, path: &Path) -> Result<()> {
     let how = match SFlag::from_bits_truncate(found.st_mode & SFlag::S_IFMT.bits()) {
         // This fails for a directory that the container has put something in.
         SFlag::S_IFDIR => UnlinkatFlags::RemoveDir,
-        SFlag::S_IFREG if found.st_size == 0 => UnlinkatFlags::NoRemoveDir,
+        SFlag::S_IFREG if found.st_size == 0 || found.st_mtime == i64::from(UNTOUCHED_SINCE) => {
+            UnlinkatFlags::NoRemoveDir
+        }
         SFlag::S_IFLNK if is_in_driver_dir(readlinkat(&dir, name)?.as_ref()) => {
             UnlinkatFlags::NoRemoveDir
         }

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use gpushim_core::container::{Container, library_dirs};
 use gpushim_core::facts::root::{ImageFacts, RootFacts};
-use gpushim_core::wire::driver::{CORE_LIBRARIES, DIR_IN_LIB, SOCKETS};
+use gpushim_core::wire::driver::{
+    CORE_LIBRARIES, DIR_IN_LIB, DIR_IN_ROOT, PUBLIC_LIBRARIES, SOCKETS,
+};
 use nix::errno::Errno;
 use nix::sys::stat::{SFlag, fstat};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
@@ -44,24 +46,32 @@ pub fn read(container: &Container) -> RootFacts {
 }
 
 fn read_image(root: &Root, container: &Container) -> ImageFacts {
-    let has = |path: &Path| root.image_file(path).is_some();
     let mut driver_dirs = library_dirs::all(container.env("LD_LIBRARY_PATH"));
     driver_dirs.retain(|dir| has_driver(root, dir));
     let above =
         SOCKETS.iter().chain(&[DIR_IN_LIB]).flat_map(|path| Path::new(path).ancestors().skip(1));
-    let above: BTreeSet<&Path> = above.collect();
+    let above: BTreeSet<&Path> = above.chain([Path::new(DIR_IN_ROOT)]).collect();
     let missing =
         above.into_iter().filter(|dir| root.find(dir).is_err_and(|error| error == Errno::ENOENT));
     ImageFacts {
         missing_dirs: missing.map(PathBuf::from).collect(),
-        has_only_musl: has(format!("/lib/ld-musl-{ARCH}.so.1").as_ref())
-            && glibc_dir(root).is_none(),
+        has_only_musl: has_musl(root) && glibc_dir(root).is_none(),
         driver_dirs,
     }
 }
 
+pub fn has_musl(root: &Root) -> bool {
+    root.image_file(format!("/lib/ld-musl-{ARCH}.so.1").as_ref()).is_some()
+}
+
+/// A directory that the image has put on its search path may have one library alone, or CUDA's stubs.
 pub fn has_driver(root: &Root, dir: &Path) -> bool {
-    CORE_LIBRARIES.iter().any(|name| root.image_file(&dir.join(name)).is_some())
+    let has = |name: &str| root.image_file(&dir.join(name)).is_some();
+    if library_dirs::default_dirs().iter().any(|default| default == dir) {
+        return CORE_LIBRARIES.into_iter().any(has);
+    }
+    root.image_dir(dir).is_ok()
+        && PUBLIC_LIBRARIES.iter().any(|name| has(name) || has(&format!("{name}.1")))
 }
 
 /// The default directory that has the image's glibc. Alpine's `gcompat` has a link by that name, but in

@@ -1,7 +1,7 @@
-//! Making the image's additions again before CRIU restores a container.
+//! Making the image's additions before the runtime runs, where the driver hook cannot make them.
 //!
-//! CRIU restores the mounts that the driver hook made, and no hook runs. But the links, the loader's
-//! settings and the mount points were taken out of the layer when the container stopped.
+//! Some runtimes keep the hook from writing the root. At a restore no hook runs: CRIU restores the hook's
+//! mounts, but their mount points were taken out of the layer when the container stopped.
 
 use std::env;
 use std::path::Path;
@@ -20,9 +20,9 @@ use crate::system::rootfs::Root;
 pub fn add_to_image(root: &Path, driver: &DriverMount) -> Result<()> {
     let _lock = shared_root::lock_for_start(root, driver);
     let image = Root::open(root).with_context(|| format!("cannot open {}", root.display()))?;
-    // These links are in the container's /dev, which CRIU restores.
+    // These links are in the container's /dev, which does not exist yet.
     let driver = DriverMount { dri_links: Vec::new(), ..driver.clone() };
-    // What `fill` writes for the container alone is discarded, as the checkpoint has it already.
+    // What `fill` writes for the container alone is discarded, as the hook or CRIU provides it.
     let state_dir = state::dir()?;
     create_dir(&state_dir, 0o755)?;
     let staging = temporary_files().tempdir_in(state_dir)?;
