@@ -81,6 +81,10 @@ fn a_stopped_docker_container_and_a_build_keep_nothing_of_the_driver() {
             assert_eq!(files_after("gpushim", script)?, files_after("runc", script)?, "{script}");
         }
 
+        docker(&format!("run --name plain --runtime gpushim {GPU} {IMAGE} true")).succeed()?;
+        let diff = docker("diff plain").succeed()?;
+        assert!(!diff.contains("ld.so.cache"), "{diff}");
+
         let context = scratch_dir("context")?;
         let build = |gpus: &str, check: &str| {
             let steps = format!(

@@ -16,7 +16,7 @@ use nix::sys::stat::{Mode, fstat, mkdirat};
 use nix::unistd::{UnlinkatFlags, fchownat, symlinkat, unlinkat};
 
 use crate::log::PassOver;
-use crate::system::replace::{Access, replace};
+use crate::system::replace::{Access, replace, replace_keeping_time};
 use crate::system::rootfs::{Root, path_of};
 
 pub struct Editor<'a> {
@@ -134,6 +134,7 @@ impl<'a> Editor<'a> {
             !file.is_symlink() || self.image.image_file(path).is_none(),
             "the image's link would be lost"
         );
+        let replace = if self.is_temporary() { replace_keeping_time } else { replace };
         replace(&file, content, Access::PUBLIC)?;
         self.give_to_owner(&dir, [name]);
         Ok(())

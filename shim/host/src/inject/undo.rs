@@ -21,7 +21,7 @@ use super::loader::{
     DRIVER_CONFIG, MAIN_CONFIG, MAX_CONFIG_BYTES, include_line, path_in, sweep_in,
 };
 use crate::log::PassOver;
-use crate::system::replace::{Access, replace};
+use crate::system::replace::{Access, replace_keeping_time};
 use crate::system::rootfs::{Root, path_of};
 
 pub(super) const MAX_JOURNAL_BYTES: u64 = 1 << 20;
@@ -86,7 +86,7 @@ fn rewrite(image: &Root, path: &Path, content: &[u8]) -> Result<()> {
     let file = path_of(&dir).join(path.file_name().unwrap_or_default());
     // The runtime may have given the file to a remapped user. A link's target is never looked at.
     let access = if file.is_symlink() { Access::PUBLIC } else { Access::same_as(&file)? };
-    Ok(replace(&file, content, access)?)
+    Ok(replace_keeping_time(&file, content, access)?)
 }
 
 fn unlink(image: &Root, path: &Path) -> Result<()> {

@@ -56,6 +56,21 @@ pub fn replace(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
     replace_after(path, bytes, access, |_| Ok(()))
 }
 
+/// Like `replace`, and the new file has the old one's modification time. An engine that compares a layer
+/// with its image then sees no change in a file that has got its content back.
+pub fn replace_keeping_time(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
+    let time = path.symlink_metadata().and_then(|old| old.modified()).ok();
+    replace_after(path, bytes, access, |new| {
+        time.map_or(Ok(()), |time| {
+            OpenOptions::new()
+                .read(true)
+                .custom_flags(O_NOFOLLOW | O_NONBLOCK)
+                .open(new)?
+                .set_modified(time)
+        })
+    })
+}
+
 /// Like `replace`, and calls `prepare` with the finished temporary file just before the rename.
 pub fn replace_after<T>(
     path: &Path,
