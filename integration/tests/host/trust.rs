@@ -98,7 +98,10 @@ fn a_configuration_that_another_user_can_change_is_not_obeyed() {
         configure("runtimes = ['/opt/planted']")?;
         each_way_to_open(host::CONFIG, |cause| {
             assert_refused(&asking("gpus=0")?, cause)?;
-            asking("")?.probe().map(drop)
+            let (_, warnings) = probe_with_warnings(&asking("")?)?;
+            assert_has(&warnings, "runc: `runtimes` is ignored");
+            assert_has(&warnings, cause);
+            Ok(())
         })?;
         assert!(!Path::new("/run/obeyed").exists());
 
@@ -108,6 +111,7 @@ fn a_configuration_that_another_user_can_change_is_not_obeyed() {
         asking("gpus=0")?.run()?;
         run(&format!("chgrp 1000 {}", host::CONFIG))?;
         assert_refused(&asking("gpus=0")?, "users other than root can write")?;
+        assert_eq!(probe_with_warnings(&asking("")?)?.1, "");
         for script in ["GPUSHIM_CONFIG=/dev/null", "echo x=1 | GPUSHIM_CONFIG=/dev/stdin"] {
             let output = command("sh -c").arg(format!("{script} gpushimctl list")).output()?;
             let error = String::from_utf8(output.stderr)?;
@@ -157,14 +161,12 @@ fn a_plugin_that_another_user_can_change_is_not_run() {
 }
 
 #[test]
-fn a_runtime_that_another_user_can_change_is_the_last_resort_and_gets_no_devices() {
+fn a_runtime_that_another_user_can_change_is_not_swapped_and_gets_no_devices() {
     on_host(Pairs4, || {
-        let runtime = "/opt/runtime/runc";
+        let runtime = "/opt/runtime/sandbox";
         write_program(runtime, "#!/bin/sh\ntouch /run/obeyed; exec runc \"$@\"")?;
         each_way_to_open(runtime, |cause| {
             configure(&format!("runtimes = ['{runtime}', 'runc']"))?;
-            asking("gpus=0")?.run()?;
-            configure(&format!("runtimes = ['{runtime}']"))?;
             assert_refused(&asking("gpus=0")?, cause)?;
             assert!(!Path::new("/run/obeyed").exists());
 
@@ -172,6 +174,64 @@ fn a_runtime_that_another_user_can_change_is_the_last_resort_and_gets_no_devices
             asking("")?.run()?;
             Ok(fs::remove_file("/run/obeyed")?)
         })
+    });
+}
+
+#[test]
+fn a_runtime_that_nobody_chose_is_passed_over_with_a_warning() {
+    on_host(Pairs4, || {
+        write_program("/usr/local/sbin/runc", "#!/bin/sh\ntouch /run/obeyed")?;
+        run("chown 1000 /usr/local/sbin/runc")?;
+        for request in ["", "gpus=0"] {
+            let (_, warnings) = probe_with_warnings(&asking(request)?)?;
+            assert_has(&warnings, "cannot trust /usr/local/sbin/runc");
+        }
+        assert!(!Path::new("/run/obeyed").exists());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_gpushimctl_that_another_user_can_change_is_not_run() {
+    on_host(Pairs4, || {
+        const CTL: &str = "/usr/local/bin/gpushimctl";
+        nix::mount::umount(CTL)?;
+        write_program(CTL, "#!/bin/sh\ntouch /run/obeyed")?;
+        run(&format!("chown 1000 {CTL}"))?;
+        assert_refused(&asking("gpus=0")?, "gpushimctl does not belong to root")?;
+        assert!(!Path::new("/run/obeyed").exists());
+        Ok(())
+    });
+}
+
+#[test]
+fn usr_local_may_belong_to_staff_while_that_is_empty_and_else_the_advice_installs() {
+    on_host(Plain, || {
+        write("/etc/passwd", "root:x:0:0::/root:/bin/sh\n")?;
+        write("/etc/group", "root:x:0:\nstaff:x:50:\n")?;
+        write("/etc/nsswitch.conf", "passwd: files\ngroup: files systemd\n")?;
+        run("chgrp 50 /usr/local /usr/local/bin")?;
+        run("chmod 2775 /usr/local /usr/local/bin")?;
+        let install_podman = "gpushimctl install podman --dry-run";
+        run(install_podman)?;
+
+        for (file, text) in [
+            ("/etc/group", "staff:x:50:ann\n"),
+            ("/etc/group", "games:x:50:\n"),
+            ("/etc/passwd", "ann:x:1000:50::/home/ann:/bin/sh\n"),
+            ("/etc/nsswitch.conf", "group: files sss\n"),
+        ] {
+            let before = fs::read(file)?;
+            write(file, text)?;
+            assert_has(&command(install_podman).fail()?, "copy both programs to /usr/bin and run");
+            write(file, before)?;
+        }
+        write("/etc/group", "staff:x:50:ann\n")?;
+        for name in ["gpushim", "gpushimctl"] {
+            install(Path::new("/usr/local/bin").join(name), Path::new("/usr/bin").join(name))?;
+        }
+        assert_has(&run(&format!("/usr/bin/{install_podman}"))?, "/usr/bin/gpushim");
+        Ok(())
     });
 }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use gpushim_config::Config;
 
 use crate::log::PassOver;
-use crate::system::trust;
+use crate::system::{files, trust};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -29,6 +29,17 @@ pub fn salvage() -> Config {
     let path = path();
     let bytes = read(&path).pass_over(path.display()).unwrap_or_default();
     Config { path, ..Config::salvage_from(&String::from_utf8_lossy(&bytes)) }
+}
+
+/// Whether the file sets `runtimes`, but `salvage` could not use the setting.
+pub fn has_lost_runtimes(salvaged: &Config) -> bool {
+    if salvaged.runtimes != Config::default().runtimes {
+        return false;
+    }
+    // The file may be untrusted, so its text decides only whether there is a warning.
+    let bytes = files::read(&salvaged.path, MAX_BYTES).pass_over(salvaged.path.display());
+    let text = String::from_utf8_lossy(bytes.as_deref().unwrap_or_default());
+    text.lines().any(|line| line.split('#').next().is_some_and(|code| code.contains("runtimes")))
 }
 
 fn path() -> PathBuf {

@@ -29,28 +29,38 @@ pub struct Runtime(pub PathBuf);
 
 impl Runtime {
     /// Finds the runtime called `wanted`, or else the first of the configured `runtimes`.
+    ///
+    /// A runtime that another user can replace serves only the containers that gpushim leaves alone. It
+    /// gives way to another copy of itself, but not to another runtime, as it may be a sandbox. Nobody
+    /// has chosen the default list, so there any trusted runtime comes first.
     pub fn find(wanted: Option<&OsStr>, config: &Config) -> Result<Self> {
-        let mut names: Vec<&Path> = config.runtimes.iter().map(PathBuf::as_path).collect();
-        if let Some(wanted) = wanted {
-            // `runtimes` may give the full path of the wanted one.
-            names.retain(|listed| listed.is_absolute() && listed.file_name() == Some(wanted));
-            names.push(wanted.as_ref());
-        }
-
-        let path = env::var_os("PATH").unwrap_or_default();
-        let dirs = || SYSTEM_DIRS.iter().map(PathBuf::from).chain(env::split_paths(&path));
-        let programs = || names.iter().flat_map(|name| programs_in(dirs(), name));
-        // If `runc` is a link to gpushim, running it would loop for ever.
-        let programs = || programs().filter(|path| !is_same_file(path, "/proc/self/exe"));
-        // One that another user can replace serves only the containers that gpushim leaves alone.
-        let trusted = programs().find(|path| trust::check(path).pass_over("a runtime").is_some());
-        trusted.or_else(|| programs().next()).map(Self).with_context(|| {
+        let names = names(wanted, config);
+        let first = installed(&names).next().with_context(|| {
             format!(
                 "found no low-level runtime (looked for {}); install it, or set `runtimes` in {}",
                 words::join(names.iter().map(|name| name.display()), ", "),
                 config.path.display()
             )
-        })
+        })?;
+        let is_trusted = |path: &PathBuf| trust::check(path).pass_over("a runtime").is_some();
+        if is_trusted(&first) {
+            return Ok(Self(first));
+        }
+        let is_chosen = config.runtimes != Config::default().runtimes;
+        let may_stand_in = |path: &PathBuf| !is_chosen || path.file_name() == first.file_name();
+        let trusted = installed(&names).filter(may_stand_in).find(is_trusted);
+        Ok(Self(trusted.unwrap_or(first)))
+    }
+
+    /// Says why, if `find` has chosen this runtime in the place of another.
+    pub fn warn_if_standing_in(&self, wanted: Option<&OsStr>, config: &Config) {
+        if let Some(first) = installed(&names(wanted, config)).next()
+            && !is_same_file(&first, &self.0)
+            && let Err(error) = trust::check(&first)
+        {
+            let (used, first) = (self.0.display(), first.display());
+            tracing::warn!("the runtime is {used}: cannot trust {first}: {error}");
+        }
     }
 
     /// Replaces this process with the runtime, which inherits its PID, files, signal state and
@@ -110,4 +120,24 @@ impl Runtime {
         };
         run().pass_over(self.0.display())
     }
+}
+
+fn names<'a>(wanted: Option<&'a OsStr>, config: &'a Config) -> Vec<&'a Path> {
+    let mut names: Vec<&Path> = config.runtimes.iter().map(PathBuf::as_path).collect();
+    if let Some(wanted) = wanted {
+        // `runtimes` may give the full path of the wanted one.
+        names.retain(|listed| listed.is_absolute() && listed.file_name() == Some(wanted));
+        names.push(wanted.as_ref());
+    }
+    names
+}
+
+/// Each program that has one of `names`, in the order of preference.
+fn installed(names: &[&Path]) -> impl Iterator<Item = PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let dirs: Vec<_> =
+        SYSTEM_DIRS.iter().map(PathBuf::from).chain(env::split_paths(&path)).collect();
+    let programs = names.iter().flat_map(move |name| programs_in(dirs.clone(), name));
+    // If `runc` is a link to gpushim, running it would loop for ever.
+    programs.filter(|path| !is_same_file(path, "/proc/self/exe"))
 }

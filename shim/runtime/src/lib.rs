@@ -19,6 +19,7 @@ mod toolkit_hook;
 
 use std::convert::Infallible;
 use std::ffi::{OsString, c_int};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use gpushim_core::container::toolkit;
@@ -65,24 +66,27 @@ fn as_runtime(line: &CommandLine) -> Result<Infallible> {
     };
     let (runtime, existing) = low_level::choose(line, &config)?;
     let (existing, mut new_args) = (existing.as_ref(), None);
+    let create = |target, image_dir: Option<PathBuf>| {
+        let image_dir = image_dir.as_deref();
+        let lost_setting = low_level::lost_setting(&config, config_error.as_ref());
+        create::edit_bundle(target, image_dir, line, &runtime, existing, &config, config_error)?;
+        // An earlier warning could be written to a bundle that asks for nothing.
+        if let Some(cause) = lost_setting {
+            tracing::warn!("the runtime is {}: {cause}", runtime.0.display());
+        }
+        runtime.warn_if_standing_in(line.wanted_runtime(), &config);
+        anyhow::Ok(())
+    };
     match &line.verb {
         Verb::Create(target) => {
             log::show_warnings_to_container();
-            create::edit_bundle(target, None, line, &runtime, existing, &config, config_error)?;
+            create(target, None)?;
         }
         Verb::Restore { target, image_dir } => {
             log::show_warnings_to_container();
             let dir = restore::image_dir(*image_dir, target.dir, &runtime);
             restore::bring_back_backups(&dir, target.dir)?;
-            create::edit_bundle(
-                target,
-                Some(&dir),
-                line,
-                &runtime,
-                existing,
-                &config,
-                config_error,
-            )?;
+            create(target, Some(dir))?;
         }
         Verb::Start { id } => {
             start::repeat_warnings(id, line).pass_over("cannot repeat the container's warnings");

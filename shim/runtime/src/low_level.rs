@@ -1,8 +1,9 @@
 //! Choosing the low-level runtime for one call. A container stays with the runtime that created it,
 //! whatever has been installed or configured since.
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use gpushim_config::Config;
+use gpushim_host::config::has_lost_runtimes;
 use gpushim_host::log::PassOver;
 use gpushim_host::runtime::Runtime;
 use gpushim_host::runtime_state::{Kind, RuntimeState};
@@ -28,6 +29,12 @@ pub fn choose(line: &CommandLine, config: &Config) -> Result<(Runtime, Option<Ru
     let creator = stored_runtime(id, &existing)
         .or_else(|| if may_be_wrapper { None } else { installed(existing.kind, config) });
     Ok((creator.map_or(usual, Ok)?, Some(existing)))
+}
+
+/// Why a new container does not get the configured runtime, if `config_error` has that effect.
+pub fn lost_setting(config: &Config, config_error: Option<&Error>) -> Option<String> {
+    let error = config_error.filter(|_| has_lost_runtimes(config))?;
+    Some(format!("`runtimes` is ignored: {error:#}"))
 }
 
 /// The state of an edited container has the runtime's exact path.

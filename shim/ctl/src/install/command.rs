@@ -1,6 +1,6 @@
 //! The steps of `install` and `uninstall`, in order.
 
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use gpushim_host::driver_store;
@@ -27,6 +27,18 @@ struct Staged {
     notes: Vec<String>,
 }
 
+/// If the fault is in a directory above `program`, the advice names one that has no such fault.
+fn check_trust(program: &Path) -> Result<()> {
+    let Err(error) = trust::check(program) else { return Ok(()) };
+    let is_trusted = |dir: &Path| trust::check(dir).is_ok();
+    let other_dir = ["/usr/local/bin", "/usr/bin"].into_iter().find(|dir| is_trusted(dir.as_ref()));
+    let advice = match other_dir.filter(|_| !program.parent().is_some_and(is_trusted)) {
+        Some(dir) => format!(", or copy both programs to {dir} and run {dir}/gpushimctl"),
+        None => String::new(),
+    };
+    Err(anyhow!("cannot trust {}: {error}{advice}", program.display()))
+}
+
 pub fn install(args: &Args) -> Result<()> {
     let name = &args.name;
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
@@ -36,9 +48,8 @@ pub fn install(args: &Args) -> Result<()> {
     );
     let program = sibling_program("gpushim")?;
     ensure!(program.exists(), "{} is missing; keep it beside gpushimctl", program.display());
-    trust::check(&program).with_context(|| {
-        format!("cannot trust {}, so copy both programs to /usr/local/bin", program.display())
-    })?;
+    check_trust(&program)?;
+    check_trust(&sibling_program("gpushimctl")?)?;
     let program = program.to_str().context("gpushim's path is not UTF-8")?;
     let engines = match args.common.engine {
         Some(engine) => vec![engine],

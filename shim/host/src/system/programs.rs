@@ -1,6 +1,6 @@
 //! Finding programs, including gpushim's two binaries.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -17,6 +17,24 @@ pub fn current_program() -> io::Result<PathBuf> {
 /// `gpushim` and `gpushimctl` are always installed in one directory, and find each other there.
 pub fn sibling_program(name: &str) -> io::Result<PathBuf> {
     Ok(current_program()?.with_file_name(name))
+}
+
+/// Like `sibling_program`, for one that is about to be run. Fails if it lets a user run code who could
+/// not already do so by replacing the running program, as the owner of a build directory can.
+pub fn trusted_sibling(name: &str) -> io::Result<PathBuf> {
+    let (current, sibling) = (current_program()?, sibling_program(name)?);
+    let Err(error) = trust::check(&sibling) else { return Ok(sibling) };
+    let access = |path: &Path| {
+        path.symlink_metadata().ok().map(|file| (file.uid(), file.gid(), file.mode()))
+    };
+    if error.kind() == ErrorKind::NotFound {
+        let reason = format!("{} is missing; keep it beside gpushim", sibling.display());
+        return Err(io::Error::new(error.kind(), reason));
+    }
+    if access(&sibling) == access(&current) && trust::check(&current).is_err() {
+        return Ok(sibling);
+    }
+    Err(io::Error::new(error.kind(), format!("cannot trust {}: {error}", sibling.display())))
 }
 
 /// The first executable file called `name` in `dirs` that no other user can replace.

@@ -13,6 +13,7 @@ use nix::libc::{S_ISVTX, S_IWGRP, S_IWOTH};
 use nix::unistd::{getegid, geteuid};
 
 use super::privileges::in_user_namespace;
+use crate::log::PassOver;
 
 /// The kernel's limit on the symbolic links in one path.
 const MAX_LINKS: u32 = 40;
@@ -164,7 +165,8 @@ impl<'a> Walk<'a> {
         // With an access control list, the group's bits stand for everyone whom the list names.
         let has_acl =
             || rustix::fs::getxattr(&self.at, "system.posix_acl_access", &mut [0u8; 0]).is_ok();
-        self.owners == Owners::RootAndCaller && is_own && !has_acl()
+        ((self.owners == Owners::RootAndCaller && is_own) || is_empty_staff(entry.gid()))
+            && !has_acl()
     }
 
     fn finish(mut self) -> io::Result<()> {
@@ -175,6 +177,36 @@ impl<'a> Walk<'a> {
         }
         self.doubt.map_or(Ok(()), |doubt| Err(refusal(doubt)))
     }
+}
+
+/// Whether `gid` is the group `staff`, to which older Debian hosts give /usr/local, and nobody is in it.
+/// Other groups without members do not count, because set-group-ID programs use them.
+fn is_empty_staff(gid: u32) -> bool {
+    let read = |path: &str| fs::read_to_string(path).pass_over(path);
+    let [Some(groups), Some(users), Some(services)] =
+        ["/etc/group", "/etc/passwd", "/etc/nsswitch.conf"].map(read)
+    else {
+        return false;
+    };
+    let gid = gid.to_string();
+    let mut entries = groups.lines().filter(|line| field(line, 2) == gid).peekable();
+    let is_empty = entries.peek().is_some()
+        && entries.all(|line| field(line, 0) == "staff" && field(line, 3).is_empty())
+        && !users.lines().any(|line| field(line, 3) == gid);
+    // A directory service, such as LDAP or NIS, could add members that these files do not list.
+    let is_local = services
+        .lines()
+        .filter(|line| ["passwd", "group", "initgroups"].contains(&field(line, 0)))
+        .flat_map(|line| field(line, 1).split_whitespace())
+        .all(|service| {
+            ["files", "compat", "systemd"].contains(&service) || service.starts_with('[')
+        })
+        && !groups.lines().chain(users.lines()).any(|line| line.starts_with('+'));
+    is_empty && is_local
+}
+
+fn field(line: &str, index: usize) -> &str {
+    line.split(':').nth(index).unwrap_or_default().trim()
 }
 
 fn refusal(reason: String) -> io::Error {
