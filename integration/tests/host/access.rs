@@ -142,3 +142,55 @@ fn systemd_can_find_a_gpu_that_the_engine_gave_under_any_path() {
         Ok(())
     });
 }
+
+/// Starts systemd with no services. Only as a user's manager can it run without being process 1. Its
+/// socket is then put where runc looks for that of the system's manager.
+fn start_systemd() -> Result<()> {
+    fs::create_dir_all("/run/systemd/system")?;
+    write("/run/units/default.target", "[Unit]\nDefaultDependencies=no\n")?;
+    let mut systemd = command(
+        "env -i HOME=/run XDG_RUNTIME_DIR=/run SYSTEMD_UNIT_PATH=/run/units \
+         SYSTEMD_GENERATOR_PATH=/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/none \
+         /lib/systemd/systemd --user",
+    );
+    start_daemon(&mut systemd, || Path::new("/run/systemd/private").exists()).map(drop)
+}
+
+#[test]
+fn a_gpu_from_the_engine_stays_the_own_gpu_after_an_update_under_systemd() {
+    on_host(Pairs4, || {
+        start_systemd()?;
+        let after_update = |runtime: &str| {
+            let bundle = asking("peers=nvlink")?;
+            add_device(&bundle, "/dev/nvidia1", true)?;
+            let scope = format!("system.slice:test:{}", bundle.id);
+            bundle.edit(|config| config["linux"]["cgroupsPath"] = scope.into())?;
+            bundle.script("sleep 600")?.start(&format!("{runtime} --systemd-cgroup"))?;
+            run(&format!("{runtime} --systemd-cgroup update --pids-limit 100 {}", bundle.id))?;
+            anyhow::Ok(run(&format!("{runtime} exec {} probe", bundle.id))?.parse::<Report>()?.cuda)
+        };
+        assert_eq!(after_update("gpushim")?, uuids(Pairs4, &[0]));
+
+        // Without gpushim's link the program lands on the peer, so the update does reach the cgroup.
+        let unlink = "#!/bin/sh\nrm -f /dev/char/195:1; exec runc \"$@\"";
+        write_program("/usr/local/bin/unlinked", unlink)?;
+        assert_eq!(after_update(&shim_for("unlinked")?)?, uuids(Pairs4, &[1]));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_images_all_gives_way_to_the_device_flag_of_rootless_podman() {
+    on_host(Pairs4, || {
+        let user = User::add()?;
+        podman::install(&image::small()?, Some(&user))?;
+        run("gpushimctl discover")?;
+        for (all, more) in [("all", ""), ("nvidia.com/gpu=all", "--device /dev/nvidiactl")] {
+            let flags = format!("--device /dev/nvidia3 {more} --env NVIDIA_VISIBLE_DEVICES={all}");
+            let mut start = member(&user, &format!("run --rm {flags} {IMAGE} probe"));
+            let report: Report = start.succeed()?.parse()?;
+            assert_eq!((report.gpu_minors(), report.cuda), (vec![3], uuids(Pairs4, &[2])), "{all}");
+        }
+        Ok(())
+    });
+}

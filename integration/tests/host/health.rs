@@ -99,6 +99,45 @@ fn a_gpu_that_falls_off_the_bus_is_refused_at_once_and_without_nvml() {
 }
 
 #[test]
+fn an_exec_computes_on_its_own_gpu_after_another_has_failed() {
+    on_host(Pairs4, || {
+        let discoveries = count_discoveries()?;
+        let bundle = asking("gpus=2,3 peers=all")?;
+        bundle.script("sleep 600")?.start("gpushim")?;
+        let assert_exec_lists = |flags: &str, expected: &str| {
+            let before = discoveries();
+            let report: Report =
+                run(&format!("gpushim exec {flags} {} probe", bundle.id))?.parse()?;
+            assert_eq!(report.var("CUDA_VISIBLE_DEVICES"), Some(expected));
+            assert_eq!(discoveries(), before);
+            anyhow::Ok(())
+        };
+        let gpus = Pairs4.machine().gpus;
+        let by_uuid = format!("{},{}", gpus[2].uuid, gpus[3].uuid);
+        assert_exec_lists("", "2,3")?;
+
+        let config = sysfs(&gpus[0], "config");
+        let healthy = fs::read(&config)?;
+        write(&config, [0xff; 64])?;
+        assert_exec_lists("", &by_uuid)?;
+        assert_exec_lists("--env CUDA_VISIBLE_DEVICES=1", &gpus[3].uuid)?;
+        write(&config, healthy)?;
+        assert_exec_lists("", "2,3")?;
+
+        // Only NVML knows of this failure.
+        describe(Pairs4, |gpus| gpus[0].lost = true)?;
+        assert_has(&doctor("driver")?, "fault");
+        assert_exec_lists("", &by_uuid)?;
+
+        // The host has accepted the loss, but the container's ordinals are from before it.
+        describe(Pairs4, |gpus| drop(gpus.remove(0)))?;
+        run(&format!("rm -r /proc/driver/nvidia/gpus/{}", gpus[0].pci))?;
+        run("gpushimctl discover")?;
+        assert_exec_lists("", &by_uuid)
+    });
+}
+
+#[test]
 fn a_sleeping_gpu_is_not_woken_to_be_checked() {
     on_host(Pairs4, || {
         let gpu = &Pairs4.machine().gpus[1];

@@ -8,9 +8,11 @@ use gpushim_cdi::bundle::{Document, Env};
 use gpushim_config::Config;
 use gpushim_core::apply;
 use gpushim_core::container::engine;
+use gpushim_core::vendor::Vendor;
 use gpushim_core::wire::state::ProcessSettings;
 use gpushim_host::bundle::{Bundle, MAX_CONFIG_BYTES, read_config};
 use gpushim_host::log::PassOver;
+use gpushim_host::probe::nvidia::discovery;
 use gpushim_host::runtime::Runtime;
 use gpushim_host::runtime_state::{Kind, RuntimeState};
 use gpushim_host::system::files;
@@ -29,7 +31,14 @@ pub fn adjust(
     existing: Option<&RuntimeState>,
     config: &Config,
 ) -> Result<Option<Vec<OsString>>> {
-    let settings = container_state::read(exec.id, line, existing)?.map(|state| state.process);
+    let mut settings = container_state::read(exec.id, line, existing)?.map(|state| state.process);
+    if let Some(visibility) = settings.as_mut().and_then(|settings| settings.visibility.as_mut()) {
+        visibility.may_have_shifted = match visibility.vendor {
+            Vendor::Nvidia => discovery::may_have_lost(&visibility.counted, config),
+            // AMD's partitions share UUIDs, so only an ordinal can name one.
+            Vendor::Amd => false,
+        };
+    }
     if let Some(file) = exec.process {
         let Some(settings) = settings else { return Ok(None) };
         return edit_file(file, &settings, exec, line)
@@ -110,7 +119,8 @@ fn add_variables(
     runtime: &Runtime,
 ) -> Result<Option<Vec<OsString>>> {
     // crun uses the container's variables by itself, but older versions drop them all at any `--env`.
-    if runtime.kind() == Some(Kind::Crun) && exec.flags.env.is_empty() {
+    let has_shifted = settings.visibility.as_ref().is_some_and(|gpus| gpus.may_have_shifted);
+    if runtime.kind() == Some(Kind::Crun) && exec.flags.env.is_empty() && !has_shifted {
         return Ok(None);
     }
     let entries = apply::process::variables(settings, &Env(exec.flags.env.clone()))?;

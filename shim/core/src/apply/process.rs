@@ -59,8 +59,14 @@ pub fn apply(settings: &ProcessSettings, process: &mut Document) -> Result<()> {
 /// The `NAME=VALUE` entries to set for an exec whose environment is `env`.
 pub fn variables(settings: &ProcessSettings, env: &Env) -> Result<Vec<String>> {
     let entry = |variable: &Variable| {
-        let value =
-            value_for_exec(variable, env.get(&variable.name), settings.visibility.as_ref())?;
+        let visibility = settings.visibility.as_ref();
+        let mut value = value_for_exec(variable, env.get(&variable.name), visibility)?;
+        if let Some(visibility) = visibility
+            && visibility.may_have_shifted
+            && variable.name == visibility.vendor.table().visibility_variable
+        {
+            value = visibility.by_uuid(&value);
+        }
         Ok(format!("{}={value}", variable.name))
     };
     settings.env.iter().map(entry).collect()

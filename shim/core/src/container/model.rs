@@ -79,9 +79,33 @@ impl Container {
         !self.devices().given_paths((node.major, node.minor)).is_empty()
     }
 
-    /// Whether the engine has given the container this device explicitly, at `node.path`.
+    /// Whether the engine has given the container this device explicitly, at `node.path`. A mount
+    /// counts, because a rootless runc would open the device to add a second node over it.
     pub fn was_given_at_its_path(&self, node: &DeviceNode) -> bool {
+        let mount = node.path.to_str().and_then(|path| self.bundle.mount_at(path));
         self.devices().given_paths((node.major, node.minor)).contains(&node.path)
+            || (self.was_given_as_mount(node)
+                && mount.is_some_and(|mount| mount.source == node.on_host()))
+    }
+
+    /// Whether this device node is a bind mount of its own that the container can open. That is what
+    /// `--device` becomes under a rootless engine.
+    pub fn was_given_as_mount(&self, node: &DeviceNode) -> bool {
+        self.devices().allows((node.major, node.minor))
+            && self.bind_sources().any(|source| source == node.on_host())
+    }
+
+    /// Whether the engine may have given the container a GPU, as a device or as a mount.
+    pub fn may_have_given_gpu(&self) -> bool {
+        let is_gpu = |path: &Path| {
+            let stem = path.to_str().unwrap_or_default().trim_end_matches(char::is_numeric);
+            ["/dev/nvidia", "/dev/dri/renderD"].contains(&stem)
+        };
+        self.given_gpu_vendor().is_some() || self.bind_sources().any(is_gpu)
+    }
+
+    fn bind_sources(&self) -> impl Iterator<Item = &Path> {
+        self.bundle.mounts.iter().filter(|mount| mount.is_bind()).map(|mount| &*mount.source)
     }
 
     /// The path, major and minor of each character device that the engine has given explicitly.

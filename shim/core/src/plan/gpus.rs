@@ -7,6 +7,7 @@ use gpushim_config::Gpus;
 
 use super::draft::Draft;
 use super::unconfirmed_job;
+use crate::container::Container;
 use crate::facts::gpu::{Gpu, GpuSet, Inventory};
 use crate::facts::numbering::{Numbering, labels};
 use crate::policy::{Allocation, AllocationSource};
@@ -34,13 +35,14 @@ pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) ->
     }
     let mut by_variable = request.vendor_gpus.as_ref();
     // A pod's `all` already means its allocation.
-    let has_users_gpus = !from_engine.is_empty() || !from_specs.is_empty();
-    if request.is_images_default
-        && has_users_gpus
-        && allocation.source != AllocationSource::Pod
-        && let Some(asked) = by_variable.take()
-    {
-        draft.note(asked, "not applied, as the container was given particular GPUs");
+    if request.is_images_default && allocation.source != AllocationSource::Pod {
+        let mounted = chosen_by_mounts(container, inventory);
+        claim(&mounted, "mounted by the engine");
+        if [&from_engine, &from_specs, &mounted].iter().any(|gpus| !gpus.is_empty())
+            && let Some(asked) = by_variable.take()
+        {
+            draft.note(asked, "not applied, as the container was given particular GPUs");
+        }
     }
     for asked in by_variable.into_iter().chain(&facts.specs.from_inventory) {
         let numbering = Numbering::of_host(all);
@@ -74,6 +76,13 @@ pub fn add(draft: &mut Draft, inventory: &Inventory, allocation: &Allocation) ->
         draft.note(format!("own {}", describe(gpu, &labels[*index])), reason);
     }
     Ok(own.into_keys().collect())
+}
+
+/// A rootless engine mounts every GPU's device node into a privileged container, which is no choice.
+fn chosen_by_mounts(container: &Container, inventory: &Inventory) -> GpuSet {
+    let mounted = inventory
+        .matching(|gpu| gpu.compute_nodes().all(|node| container.was_given_as_mount(node)));
+    if mounted.len() < inventory.gpus.len() { mounted } else { GpuSet::new() }
 }
 
 pub fn warn_if_withdrawn(draft: &mut Draft) -> Result<()> {

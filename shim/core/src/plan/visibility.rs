@@ -1,15 +1,16 @@
 //! Limiting CUDA or ROCm to the own GPUs, in a container that can open others too.
 
 use anyhow::{Context, Result, ensure};
-use gpushim_config::{GpuSelector, words};
+use gpushim_config::{GpuSelector, Gpus, words};
 
 use super::draft::Draft;
 use super::mps;
 use crate::facts::gpu::{GpuSet, Inventory, uuid_starts_with};
 use crate::facts::numbering::in_library_order;
-use crate::policy::gpus_of_job;
+use crate::policy::{AllocationSource, gpus_of_job};
+use crate::request::cdi;
 use crate::scheduler::Job;
-use crate::vendor::hides_every_gpu;
+use crate::vendor::{Vendor, hides_every_gpu};
 use crate::wire::state::{OwnGpu, Visibility};
 
 pub fn hide_other_gpus(
@@ -49,8 +50,7 @@ pub fn hide_other_gpus(
     }
     // A value that the container inherited from its job counts the caller's GPUs, not the container's.
     let inherited_from = if jobs_value == current.as_deref() { job } else { None };
-    let opens_only_own = open.len() == own.len();
-    if open.is_empty() || (opens_only_own && inherited_from.is_none() && request.mps.is_none()) {
+    if open.is_empty() {
         return Ok(());
     }
 
@@ -65,7 +65,22 @@ pub fn hide_other_gpus(
         let name = if by_uuid { uuid.clone() } else { ordinal.to_string() };
         named.push((*gpu, OwnGpu { uuid, name }));
     }
-    let visibility = Visibility { vendor, own: named.iter().map(|(_, gpu)| gpu.clone()).collect() };
+    let visibility = Visibility {
+        vendor,
+        own: named.iter().map(|(_, gpu)| gpu.clone()).collect(),
+        counted: open.iter().map(|gpu| all[*gpu].info.card).collect(),
+        may_have_shifted: false,
+    };
+    if !own.is_empty() {
+        let chosen = current.as_deref().filter(|_| inherited_from.is_none());
+        check_filters(draft, inventory, &visibility, chosen)?;
+    }
+    // The libraries do not know the word "all", and would see no GPU.
+    let needs_rewriting = inherited_from.is_some() || current.as_deref().is_some_and(is_all);
+    if open.len() == own.len() && !needs_rewriting && request.mps.is_none() {
+        return Ok(());
+    }
+
     let value = match (inherited_from, current) {
         (Some(job), _) => {
             let job_order = match gpus_of_job(job, inventory) {
@@ -89,6 +104,55 @@ pub fn hide_other_gpus(
     Ok(())
 }
 
+/// An image can set the variables that hide GPUs, and so take away those that its user asked for.
+/// `chosen` is the container's own value of the visibility variable.
+fn check_filters(
+    draft: &mut Draft,
+    inventory: &Inventory,
+    visibility: &Visibility,
+    chosen: Option<&str>,
+) -> Result<()> {
+    let (table, own) = (inventory.vendor.table(), visibility.own.len());
+    // HIP obeys only the first of its variables that has a value.
+    let second_filter = table
+        .second_filters
+        .iter()
+        .find_map(|name| Some((*name, draft.env(name).filter(|value| !value.trim().is_empty())?)));
+    let remedy = format!("if the image sets it, set it to {}", words::join(0..own, ","));
+    let first_filter = chosen.map(|value| (table.visibility_variable, value.to_owned()));
+    // A user who asks for the whole host, and then picks some GPUs with a variable, has lost nothing.
+    let picks_from_host = asks_for_whole_host(draft) && own == inventory.gpus.len();
+    for (name, value) in first_filter.into_iter().chain(second_filter) {
+        if hides_every_gpu(&value) {
+            let reason = format!("{name}={value} hides every GPU; {remedy}");
+            draft.warn("no GPU is visible", reason);
+        } else if !visibility.is_left_to_library(&value) {
+            let mut seen =
+                visibility.select(name, &value).context("the container's environment")?;
+            seen.sort();
+            seen.dedup();
+            if seen.len() < own && !picks_from_host {
+                let reason = format!("{name}={value} shows {} of its {own}; {remedy}", seen.len());
+                draft.warn("some of the container's GPUs are hidden", reason);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn asks_for_whole_host(draft: &Draft) -> bool {
+    let request = draft.request;
+    let mut asked = request.gpus.iter().chain(&request.vendor_gpus);
+    let asks_for_all = asked.any(|asked| asked.value == Gpus::All)
+        || request.cdi.iter().any(|name| cdi::is_gpu(name) && is_all(&name.device));
+    asks_for_all
+        && AllocationSource::of(draft.start, draft.admitted.pod()) == AllocationSource::Host
+}
+
+fn is_all(value: &str) -> bool {
+    value.trim().eq_ignore_ascii_case("all")
+}
+
 impl Visibility {
     /// Users count only the own GPUs, while the library counts every GPU that it can open. This turns
     /// a user's value of the visibility variable into one that names the same GPUs to the library.
@@ -96,24 +160,46 @@ impl Visibility {
         if hides_every_gpu(value) {
             return Ok(value.to_owned());
         }
-        if value.trim().eq_ignore_ascii_case("all") {
-            return Ok(self.all());
-        }
-        // CUDA stops reading the list at the first entry that names no GPU.
-        let words = words::split(value)?;
-        let names: Vec<&str> = words.iter().map_while(|word| self.name_of(word)).collect();
-        ensure!(
-            !names.is_empty(),
-            "{}={value} names none of the container's own GPUs; count those from 0 (it has {}), or \
-             unset it",
-            self.vendor.table().visibility_variable,
-            self.own.len()
-        );
-        Ok(names.join(","))
+        Ok(self.select(self.vendor.table().visibility_variable, value)?.join(","))
+    }
+
+    /// Replaces each ordinal in a value that gpushim has written.
+    pub(crate) fn by_uuid(&self, value: &str) -> String {
+        let uuid_of = |name| self.own.iter().find(|gpu| gpu.name == name).map(|gpu| &*gpu.uuid);
+        words::join(value.split(',').map(|name| uuid_of(name).unwrap_or(name)), ",")
     }
 
     fn all(&self) -> String {
         words::join(self.own.iter().map(|gpu| &gpu.name), ",")
+    }
+
+    /// The library's names for the GPUs that a user's `value` of `variable` lists.
+    fn select(&self, variable: &str, value: &str) -> Result<Vec<&str>> {
+        let names: Vec<&str> = if is_all(value) {
+            self.own.iter().map(|gpu| &*gpu.name).collect()
+        } else {
+            // CUDA stops reading the list at the first entry that names no GPU.
+            words::split(value)?.iter().map_while(|word| self.name_of(word)).collect()
+        };
+        ensure!(
+            !names.is_empty(),
+            "{variable}={value} names none of the container's own GPUs; count those from 0 (it has \
+             {}), or unset it",
+            self.own.len()
+        );
+        Ok(names)
+    }
+
+    /// Whether `value` has a valid name that the own GPUs' UUIDs cannot resolve: an old name of a MIG
+    /// device, or a UUID that an AMD card's partitions share.
+    fn is_left_to_library(&self, value: &str) -> bool {
+        value.split(',').any(|word| match word.trim().parse() {
+            Ok(GpuSelector::MigInstance { .. }) => true,
+            Ok(GpuSelector::UuidPrefix(prefix)) => {
+                self.own.iter().filter(|gpu| uuid_starts_with(&gpu.uuid, &prefix)).count() > 1
+            }
+            _ => false,
+        })
     }
 
     fn name_of(&self, word: &str) -> Option<&str> {
@@ -121,9 +207,12 @@ impl Visibility {
             GpuSelector::Indices(index, last) if index == last => Some(&self.own.get(index)?.name),
             GpuSelector::UuidPrefix(prefix) | GpuSelector::MigUuidPrefix(prefix) => {
                 let mut found = self.own.iter().filter(|gpu| uuid_starts_with(&gpu.uuid, &prefix));
-                match (found.next(), found.next()) {
-                    (Some(only), None) => Some(&only.name),
-                    _ => None,
+                let only = found.next().filter(|_| found.next().is_none())?;
+                match self.vendor {
+                    // A UUID stays right when a GPU fails, and this user's program can parse one.
+                    Vendor::Nvidia => Some(&only.uuid),
+                    // A peer may be another partition with the same UUID.
+                    Vendor::Amd => Some(&only.name),
                 }
             }
             _ => None,

@@ -9,10 +9,10 @@ use gpushim_cdi::bundle::Env;
 use gpushim_config::{Gpus, words};
 
 use super::asked::{Asked, origin};
-use super::cdi::image_may_name;
+use super::cdi::{image_may_name, is_gpu};
 use super::mount_list::{self, MountList};
 use super::variables::{Words, is_one_of, read, read_unless_off};
-use crate::container::Container;
+use crate::container::{Container, kubernetes};
 use crate::scheduler::Job;
 use crate::start::Start;
 use crate::vendor::Vendor;
@@ -60,11 +60,16 @@ pub fn visible_devices(start: &Start) -> Result<Option<VisibleDevices>> {
     {
         return parse(Vendor::Nvidia, asked, false).map(Some);
     }
-    let Some((vendor, asked)) = variable else { return Ok(None) };
+    let Some((vendor, mut asked)) = variable else { return Ok(None) };
     ensure!(
         asked.value != [mount_list::DIR],
         "{asked}: no device is mounted there; name the GPUs instead"
     );
+    // A spec file would bring every GPU, while a plain `all` can give way to the engine's.
+    if is_default && container.may_have_given_gpu() && !kubernetes::is_pod(&container.bundle) {
+        asked.value.retain(|word| !names_all_gpus(vendor, word));
+        asked.value.push("all");
+    }
     parse(vendor, asked, is_default).map(Some)
 }
 
@@ -134,7 +139,19 @@ fn is_default(start: &Start, vendor: Vendor, asked: &Words) -> bool {
     let Start { container, caller, .. } = start;
     let from_gpus_flag = vendor == Vendor::Nvidia && container.has_dockers_gpus_flag();
     let from_caller = caller.is_enroot && caller.env.get(vendor.table().request_variable).is_some();
-    is_one_of(&asked.value, &["all"]) && !from_gpus_flag && !from_caller
+    let is_all = |word: &&str| names_all_gpus(vendor, word);
+    let is_companion = |word: &&str| word.parse().is_ok_and(|name| !is_gpu(&name));
+    let asks_for_all = asked.value.iter().any(is_all)
+        && asked.value.iter().all(|word| is_all(word) || is_companion(word));
+    asks_for_all && !from_gpus_flag && !from_caller
+}
+
+/// Whether `word` is `all`, or a CDI name such as `nvidia.com/gpu=all`.
+fn names_all_gpus(vendor: Vendor, word: &str) -> bool {
+    let Ok(name) = word.parse::<QualifiedName>() else { return is_one_of(&[word], &["all"]) };
+    is_gpu(&name)
+        && is_one_of(&[&name.device], &["all"])
+        && Vendor::of_domain(&name).is_none_or(|named| named == vendor)
 }
 
 fn read_variable(vendor: Vendor, container: &Container) -> Result<Option<Words<'_>>> {

@@ -6,6 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use gpushim_config::PciAddress;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::Resources;
@@ -68,6 +69,13 @@ pub struct Visibility {
     pub vendor: Vendor,
     /// In the order in which the vendor's compute library counts them.
     pub own: Vec<OwnGpu>,
+    /// The cards that the ordinals in `own` count. Earlier releases did not store them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub counted: Vec<PciAddress>,
+    /// A GPU may have failed since the start, so an ordinal could name a peer. Each `exec` finds
+    /// this out for itself.
+    #[serde(skip)]
+    pub may_have_shifted: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]

@@ -68,6 +68,66 @@ fn an_images_all_gives_way_to_a_gpu_from_the_engine_but_dockers_flag_does_not() 
 }
 
 #[test]
+fn an_images_all_gives_way_in_each_spelling_to_a_device_or_to_a_mount_of_one() {
+    let mount = |scenario: Scenario, gpu: usize| {
+        let path = scenario.inventory.gpus[gpu].node.path.clone();
+        let mount =
+            serde_json::json!({ "source": path, "destination": path, "options": ["rbind"] });
+        scenario.push("/mounts", mount)
+    };
+    for all in ["all", "nvidia.com/gpu=all", "nvidia.com/gpu=all,nvidia.com/gds=all"] {
+        let image = || Scenario::new().env(&format!("NVIDIA_VISIBLE_DEVICES={all}"));
+        let rootless = || {
+            let mut scenario = image();
+            scenario.bundle["linux"]["resources"]["devices"] = serde_json::json!([]);
+            scenario
+        };
+        let node = image().inventory.gpus[3].node.clone();
+        for scenario in [image().with_device(&node), mount(rootless(), 3)] {
+            let plan = scenario.plan().unwrap();
+            assert_eq!(scenario.computes_on(&plan), [3], "{}", scenario.bundle);
+        }
+        // The cgroup denies this mount's device.
+        assert_eq!(mount(image(), 3).plan().unwrap().gpus.len(), GPU_COUNT);
+        let privileged = (0..GPU_COUNT).fold(rootless(), mount);
+        let in_job = privileged.caller_env("PBS_JOBID=1 CUDA_VISIBLE_DEVICES=5");
+        assert_eq!(in_job.computes_on(&in_job.plan().unwrap()), [5]);
+    }
+}
+
+#[test]
+fn an_images_visibility_variable_takes_no_gpu_away_in_silence() {
+    let ways: [fn() -> Scenario; 4] = [
+        || Scenario::new().ask("gpus=0,1"),
+        || Scenario::new().ask("gpus=0,1 peers=all"),
+        || Scenario::new().env("NVIDIA_VISIBLE_DEVICES=0,1"),
+        || Scenario::new().caller_env("PBS_JOBID=1 CUDA_VISIBLE_DEVICES=4,5"),
+    ];
+    for asking in ways {
+        let with = |value| asking().env(&format!("CUDA_VISIBLE_DEVICES={value}"));
+        with("2,3").assert_refused("CUDA_VISIBLE_DEVICES=2,3 names none");
+        for (value, warning) in
+            [("", "hides every GPU"), ("0", "1 of its 2"), ("1,7", "1 of its 2")]
+        {
+            assert!(warnings(&with(value).plan().unwrap()).contains(warning), "{value}");
+        }
+        for value in ["1,0", "0,1,2,3", "all"] {
+            let plan = with(value).plan().unwrap();
+            assert_eq!((with(value).computes_on(&plan).len(), &*warnings(&plan)), (2, ""));
+        }
+    }
+    let deliberate = Scenario::new().env("NVIDIA_VISIBLE_DEVICES=all CUDA_VISIBLE_DEVICES=0");
+    let plan = deliberate.plan().unwrap();
+    assert_eq!((deliberate.computes_on(&plan), &*warnings(&plan)), (vec![0], ""));
+}
+
+#[test]
+fn a_uuid_in_the_visibility_variable_stays_a_uuid() {
+    let scenario = Scenario::new().ask("gpus=2 peers=all").env("CUDA_VISIBLE_DEVICES=GPU-a2");
+    assert_eq!(env_of(&scenario.plan().unwrap(), "CUDA_VISIBLE_DEVICES"), Some(&*uuid(2)));
+}
+
+#[test]
 fn an_images_rdma_variables_count_only_beside_a_gpu() {
     for variable in ["NVIDIA_MOFED=enabled", "MELLANOX_VISIBLE_DEVICES=all"] {
         let image = || Scenario::new().env("NVIDIA_VISIBLE_DEVICES=all").env(variable);

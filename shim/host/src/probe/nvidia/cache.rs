@@ -64,6 +64,14 @@ pub fn find(wanted: &Wanted) -> Result<Option<(PathBuf, Found)>> {
     }
 }
 
+/// The caller's latest discovery, however old it is.
+pub fn latest(dev_dir: &Path) -> Option<CachedDiscovery> {
+    let private = state::dir().ok().map(|dir| private_path(&dir, dev_dir));
+    let paths = private.into_iter().chain([shared_path()]);
+    let caches = paths.filter_map(|path| read(&path).pass_over(path.display()));
+    caches.max_by_key(|cached| cached.discovered_at)
+}
+
 fn read_if_fresh(path: &Path, wanted: &Wanted) -> Result<Found> {
     let cached = read(path)?;
     ensure!(cached.fingerprint == wanted.fingerprint, "the driver or its GPUs have changed");

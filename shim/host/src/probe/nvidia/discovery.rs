@@ -58,6 +58,12 @@ pub(super) fn load(
     cache::with_gpu_nodes(discover(&dir, config, Vanished::IsFailure)?, wanted.dev_dir).map(Some)
 }
 
+/// Whether CUDA may no longer count one of `counted`, the cards that a running container can open.
+/// This never asks NVML. An empty list stands for every card.
+pub fn may_have_lost(counted: &[PciAddress], config: &Config) -> bool {
+    health::may_have_lost(counted, cache::latest(&dev_dir(config)).as_ref())
+}
+
 /// Discovers again, even if the cache is fresh, and accepts that any missing GPU or file was removed on
 /// purpose.
 pub fn refresh(config: &Config) -> Result<()> {
@@ -194,7 +200,7 @@ fn discover(dir: &Path, config: &Config, vanished: Vanished) -> Result<CachedDis
 }
 
 fn query(config: &Config) -> Result<Discovery> {
-    let mut command = Command::new(programs::sibling_program("gpushimctl")?);
+    let mut command = Command::new(programs::trusted_sibling("gpushimctl")?);
     command.arg(QUERY_COMMAND).arg(driver_root::of(config)).env_clear().current_dir("/");
     if tracing::enabled!(Level::DEBUG) {
         command.env(log::VARIABLE, "debug");

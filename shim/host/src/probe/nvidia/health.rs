@@ -34,6 +34,17 @@ pub fn remove_failed(gpus: &mut Vec<Gpu>, cached: &CachedDiscovery) -> Option<St
     failure
 }
 
+/// Whether the bus, the module or the `latest` discovery shows that one of `counted` may have failed.
+pub fn may_have_lost(counted: &[PciAddress], latest: Option<&CachedDiscovery>) -> bool {
+    let listed = procfs::listed();
+    let counted = if counted.is_empty() { &listed } else { counted };
+    let is_lost = |card: &PciAddress| {
+        !listed.contains(card) || (!bus::is_asleep(*card) && bus::is_silent(*card))
+    };
+    latest.is_some_and(|cached| cached.is_withdrawn || cached.discovery.failure.is_some())
+        || counted.iter().any(is_lost)
+}
+
 /// NVML gives no error for a GPU that the driver cannot initialise, and just does not count it.
 pub fn omitted(cards: &[PciAddress], found: &[PciAddress], dev_dir: &Path) -> Option<String> {
     let is_open = |card: PciAddress| {
