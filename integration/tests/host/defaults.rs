@@ -189,6 +189,18 @@ fn defaults_give_no_infiniband_to_a_podman_container_that_was_denied_a_network()
 }
 
 #[test]
+fn defaults_give_no_network_where_nerdctl_lists_none() {
+    on_host(Nvswitch8, || {
+        configure("[defaults]\nrdma = 'auto'")?;
+        for (networks, has_rdma) in [(r#"["none"]"#, false), (r#"["bridge"]"#, true)] {
+            let (report, _) = start(asking("gpus=0")?.annotate("nerdctl/networks", networks)?)?;
+            assert_eq!(fabric(&report).0, has_rdma, "{networks}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn defaults_give_no_network_in_an_empty_namespace() {
     on_host(Nvswitch8, || {
         configure("[defaults]\nrdma = 'nearest'")?;

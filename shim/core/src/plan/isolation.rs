@@ -38,7 +38,9 @@ fn is_denied(container: &Container, network: &Network) -> bool {
         Namespace::Host => has_only_loopback(&network.interfaces),
         Namespace::Joined(links) => has_only_loopback(links),
         Namespace::New => {
-            network.docker == Some(DockerNetwork::Denied) || is_denied_by_podman(container)
+            network.docker == Some(DockerNetwork::Denied)
+                || is_denied_by_podman(container)
+                || is_denied_by_nerdctl(container)
         }
     }
 }
@@ -57,6 +59,13 @@ fn is_denied_by_podman(container: &Container) -> bool {
     let is_podmans = bundle.annotations.get("io.container.manager").is_some_and(|m| m == "libpod");
     let resolver = bundle.mount_at("/etc/resolv.conf");
     is_podmans && !resolver.is_some_and(|mount| mount.source.ends_with("userdata/resolv.conf"))
+}
+
+/// nerdctl lists the networks that its hook will connect, as a JSON array.
+fn is_denied_by_nerdctl(container: &Container) -> bool {
+    let networks = container.bundle.annotations.get("nerdctl/networks");
+    let networks = networks.and_then(|list| serde_json::from_str::<Vec<String>>(list).ok());
+    networks.is_some_and(|names| names == ["none"])
 }
 
 /// Whether the container joins another's network namespace, as with `--network container:NAME`. The
