@@ -1,6 +1,8 @@
 //! Jobs of PBS, LSF, Grid Engine and HTCondor.
 
 use gpushim_integration::clusters;
+use gpushim_integration::docker::{self, IMAGE, docker};
+use gpushim_integration::podman;
 
 use crate::support::*;
 
@@ -43,20 +45,99 @@ fn a_cuda_image_gets_only_its_jobs_gpus() {
     });
 }
 
+/// Runs `bundle` with an empty environment, as a child of `shell`, which is in `job`.
+fn run_cleared(job: &str, shell: &str, bundle: &Bundle) -> Result<Report> {
+    let run = bundle.command(&format!("env -i PATH={} gpushim run", host::PATH));
+    let mut shell = command(&format!("env {job} {shell} -c"));
+    shell.args(["\"$@\"; exit", "sh"]).arg(run.get_program()).args(run.get_args());
+    shell.succeed()?.parse()
+}
+
 #[test]
-fn a_job_in_the_bundle_gives_gpus_only_below_its_own_schedulers_daemon() {
+fn a_job_still_counts_where_the_environment_is_cleared() {
     on_host(Pairs4, || {
-        for (index, (daemon, job)) in JOBS.into_iter().enumerate() {
+        for (daemon, job) in JOBS {
+            act_as_daemon(daemon)?;
+            let variables = format!("{job} CUDA_VISIBLE_DEVICES=3,2");
+            let start = |bundle: &Bundle| run_cleared(&variables, "sh", bundle);
+            assert_eq!(start(&cuda_image()?)?.cuda, uuids(Pairs4, &[2, 3]), "{job}");
             let bundle = asking("")?;
+            assert_eq!(start(&bundle)?.open, [""; 0], "{job}");
             for variable in job.split(' ').chain(["CUDA_VISIBLE_DEVICES=3,2"]) {
                 bundle.env(variable)?;
             }
-            act_as_daemon(JOBS[(index + 1) % JOBS.len()].0)?;
-            assert_eq!(bundle.probe()?.open, [""; 0], "{job}");
-            act_as_daemon(daemon)?;
-            let report: Report = bundle.command("timeout 60 gpushim run").succeed()?.parse()?;
-            assert_eq!(report.cuda, uuids(Pairs4, &[3, 2]), "{job}");
+            assert_eq!(start(&bundle)?.cuda, uuids(Pairs4, &[3, 2]), "{job}");
+            assert_refused(&cuda_image()?, "whose variables gpushim cannot find")?;
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn sudo_keeps_a_job_that_has_neither_a_cgroup_nor_a_daemon_above_it() {
+    on_host(Pairs4, || {
+        copy_program("/bin/sh", "/usr/local/bin/sudo")?;
+        let job = "PBS_JOBID=1 CUDA_VISIBLE_DEVICES=2";
+        assert_eq!(run_cleared(job, "sudo", &cuda_image()?)?.cuda, uuids(Pairs4, &[2]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_daemon_that_was_started_in_a_job_gives_its_gpus_only_on_request() {
+    on_host(Pairs4, || {
+        let script = "#!/bin/sh\nPBS_JOBID=1 CUDA_VISIBLE_DEVICES=2 exec $(which -a dockerd | grep -vm1 /usr/local/sbin)\n";
+        write_program("/usr/local/sbin/dockerd", script)?;
+        docker::start(&image::small()?)?;
+        let start = |options: &str| {
+            let run = format!("run --rm --runtime gpushim {options} {IMAGE} probe");
+            docker(&run).succeed()?.parse::<Report>()
+        };
+        assert_eq!(start("")?.open, [""; 0]);
+        assert_eq!(start("--gpus all")?.cuda, uuids(Pairs4, &[2]));
+        assert_eq!(start("--env PBS_JOBID=1")?.cuda, uuids(Pairs4, &[2]));
+        Ok(())
+    });
+}
+
+#[test]
+fn podman_is_limited_to_a_job_that_has_no_cgroup() {
+    on_host(Pairs4, || {
+        let user = User::add()?;
+        podman::install(&image::small()?, Some(&user))?;
+        let start = |options: &str| {
+            let job = "SLURM_JOB_ID=8 CUDA_VISIBLE_DEVICES=2";
+            let run = "podman --runtime /usr/local/bin/gpushim run --rm";
+            user.command(&format!("env {job} {run} {options} {IMAGE} probe"))
+        };
+        for options in [
+            "--env SLURM_JOB_ID --env CUDA_VISIBLE_DEVICES",
+            "--env NVIDIA_VISIBLE_DEVICES=all",
+            "--annotation gpushim/gpus=0",
+        ] {
+            let report: Report = start(options).succeed()?.parse()?;
+            assert_eq!((report.gpu_minors().len(), report.cuda), (1, uuids(Pairs4, &[2])));
+        }
+        assert_has(&start("--env NVIDIA_VISIBLE_DEVICES=0,1,2,3").fail()?, "this job holds 1 GPU");
+
+        let of_another_job = "--env SLURM_JOB_ID=x --env CUDA_VISIBLE_DEVICES=0,1";
+        let (report, stderr) = report_and_stderr(&mut start(of_another_job))?;
+        assert_eq!(report.open, [""; 0]);
+        assert_has(&stderr, "no GPU: SLURM_JOB_ID=x");
+        let report: Report = start(&format!("--tty {of_another_job}")).succeed()?.parse()?;
+        assert_has(report.var("GPUSHIM_WARNINGS").unwrap_or_default(), "no GPU: SLURM_JOB_ID=x");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_container_that_asks_for_nothing_starts_in_a_job_whose_gpus_are_unknown() {
+    on_host(Pairs4, || {
+        let job = "env JOB_ID=4 SGE_HGR_gpu=gpu1 gpushim run";
+        let (report, stderr) = report_and_stderr(&mut asking("")?.command(job))?;
+        assert_eq!(report.open, [""; 0]);
+        assert_has(&stderr, "warning: no GPU: the job's SGE_HGR_gpu=gpu1");
+        assert_has(&cuda_image()?.command(job).fail()?, "neither an index nor a UUID");
         Ok(())
     });
 }
@@ -93,11 +174,11 @@ fn report(user: &User, name: &str) -> Result<Report> {
 fn real_grid_engine_bounds_its_jobs() {
     on_host(Pairs4, || {
         let user = User::add()?;
-        write_job(&user, &["JOB_ID=1", "SGE_CELL=default", "SGE_GPU=3"])?;
+        write_job(&user, &["JOB_ID=1", "SGE_CELL=default", "SGE_GPU=2"])?;
         clusters::start_grid_engine("1,3")?;
         user.command("timeout 120 qsub -sync y -cwd job gpu").succeed()?;
         assert_eq!(report(&user, "gpu-caller")?.cuda, uuids(Pairs4, &[1, 3]));
-        assert_eq!(report(&user, "gpu-bundle")?.cuda, uuids(Pairs4, &[3]));
+        assert_eq!(report(&user, "gpu-bundle")?.cuda, uuids(Pairs4, &[1, 3]));
         Ok(())
     });
 }

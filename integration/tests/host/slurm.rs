@@ -1,6 +1,6 @@
 //! Slurm's own containers and rootless Podman, under real slurmctld and slurmd.
 
-use gpushim_integration::docker::IMAGE;
+use gpushim_integration::docker::{self, IMAGE};
 use gpushim_integration::podman;
 use gpushim_integration::slurm::{self, srun};
 
@@ -83,10 +83,15 @@ fn each_task_gets_its_own_gpu_with_no_device_cgroup() {
         };
         let from_another_job = "--env SLURM_JOB_ID=999 --env CUDA_VISIBLE_DEVICES=0";
         assert_eq!(podman(from_another_job).succeed()?.parse::<Report>()?.open, [""; 0]);
-        assert_has(
-            &podman("--env NVIDIA_VISIBLE_DEVICES=all").fail()?,
-            "add --env SLURM_JOB_ID --env CUDA_VISIBLE_DEVICES",
-        );
+        for options in ["--env NVIDIA_VISIBLE_DEVICES=all", "--annotation gpushim/gpus=0"] {
+            let report: Report = podman(options).succeed()?.parse()?;
+            assert!(report.cuda.is_some_and(|gpus| gpus.len() == 1 && gpus != taken), "{options}");
+        }
+
+        let bundle = users_bundle(&user, json!({ "gpushim/gpus": "0" }))?;
+        let cleared = format!("env -i PATH={} XDG_RUNTIME_DIR=/run/user/{}", host::PATH, User::ID);
+        let step = format!("--gpus=1 {cleared} gpushim run --bundle {bundle} cleared");
+        assert_has(&srun(&user, &step).fail()?, "whose variables gpushim cannot find");
         Ok(())
     });
 }
@@ -126,6 +131,28 @@ fn each_task_gets_its_own_gpu_and_with_task_sharing_its_peers() {
 }
 
 #[test]
+fn the_recipe_for_docker_gives_a_confined_job_its_own_gpu() {
+    on_host(Pairs4, || {
+        let user = User::add()?;
+        docker::start(&image::small()?)?;
+        let taken = start_with_a_neighbour(&user, true)?;
+        let start = |flags: &str| {
+            let explain = format!("{flags} gpushimctl explain --gpus all --json");
+            let plan: Value = serde_json::from_str(&srun(&user, &explain).succeed()?)?;
+            let gpus = serde_json::from_value::<Vec<String>>(plan["gpus"].clone())?.join(",");
+            let gpus = if gpus.is_empty() { "none" } else { &gpus };
+            let options =
+                format!("--annotation gpushim/gpus={gpus} --env NVIDIA_VISIBLE_DEVICES=all");
+            let run = format!("run --rm --runtime gpushim {options} {IMAGE} probe");
+            docker::docker(&run).succeed()?.parse::<Report>()
+        };
+        assert!(start("--gpus=1")?.cuda.is_some_and(|gpus| gpus.len() == 1 && gpus != taken));
+        assert_eq!(start("-n1")?.open, [""; 0]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_job_without_gpus_gets_none_where_an_included_file_schedules_them() {
     on_host(Pairs4, || {
         act_as_daemon("slurmstepd")?;
@@ -135,6 +162,12 @@ fn a_job_without_gpus_gets_none_where_an_included_file_schedules_them() {
         assert_eq!(job()?.gpu_minors().len(), 4);
         write("/etc/slurm/parts/gres", "GresTypes\t=\tmps,GPU\r\n")?;
         assert_eq!(job()?.open, [""; 0]);
+        for (include, count) in
+            [("parts/g*s", 0), ("parts/%c", 0), ("parts/*.conf", 4), ("gone", 0)]
+        {
+            write("/etc/slurm/slurm.conf", format!("Include {include}"))?;
+            assert_eq!(job()?.gpu_minors().len(), count, "{include}");
+        }
         Ok(())
     });
 }

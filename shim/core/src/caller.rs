@@ -24,6 +24,12 @@ impl Caller {
             && self.env.get("_CONTAINERS_ROOTLESS_GID").is_none()
     }
 
+    /// Whether the caller is containerd, by itself or below Docker. Its environment is then the
+    /// daemon's, and not that of the user who starts the container.
+    pub fn is_containerd(&self) -> bool {
+        self.env.get("TTRPC_ADDRESS").is_some()
+    }
+
     /// Whether the other tasks of a step will join the container that is built for this one, as they
     /// do under Pyxis.
     pub fn builds_for_every_task(&self) -> bool {

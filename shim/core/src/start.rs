@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpushim_config::Config;
 
 use crate::caller::Caller;
-use crate::container::{Container, kubernetes};
+use crate::container::{Container, engine, kubernetes};
 use crate::scheduler::{Job, Lineage, Scheduler};
 use crate::vendor::Vendor;
 
@@ -18,7 +18,7 @@ pub struct Start<'a> {
     /// A job that only the container's environment describes. An image that was committed inside a job
     /// keeps that job's variables, so this one gives no GPU.
     pub foreign_job: Option<Job>,
-    /// The scheduler in whose job the caller runs, where Podman has hidden that job's variables.
+    /// The scheduler in whose job the caller runs, where that job's variables cannot be found.
     pub hidden_job: Option<&'static Scheduler>,
     /// The keys of the bundle's annotations that the engine has copied from the image.
     pub image_annotations: BTreeSet<String>,
@@ -27,13 +27,15 @@ pub struct Start<'a> {
 }
 
 impl<'a> Start<'a> {
-    /// Takes no job from the bundle: `confirm_job` does that.
+    /// Takes a job only from the caller's environment. `find_job` looks further.
     pub fn new(container: &'a Container, caller: &'a Caller, config: &'a Config) -> Self {
         let (mut job, mut foreign_job) = (None, None);
         if !kubernetes::is_pod(&container.bundle) {
-            job = Job::parse(&caller.env);
-            foreign_job = Job::parse(&container.bundle.process.env)
-                .filter(|in_bundle| caller.env.get(in_bundle.variable) != Some(&in_bundle.id));
+            let env = &container.bundle.process.env;
+            // A daemon that was started in a job does not make every container part of that job.
+            job = Job::parse(&caller.env)
+                .filter(|job| !caller.is_containerd() || job.is_named_in(env));
+            foreign_job = Job::parse(env).filter(|in_bundle| !in_bundle.is_named_in(&caller.env));
         }
         Self {
             container,
@@ -47,20 +49,32 @@ impl<'a> Start<'a> {
         }
     }
 
-    /// Whether the caller may be in a job although its environment has none. Under Slurm's `oci.conf`
-    /// the caller has slurmd's environment, and the bundle has the job's.
-    pub fn needs_lineage(&self) -> bool {
-        self.job.is_none() && (self.foreign_job.is_some() || self.caller.is_old_podman())
-    }
-
-    /// Takes the job in the container's environment for the container's, if the caller runs inside it.
-    pub fn confirm_job(&mut self, lineage: &Lineage) {
-        let mut jobs = Job::all_in(&self.container.bundle.process.env);
-        if self.foreign_job.is_some()
-            && let Some(job) = jobs.find(|job| lineage.is_in_job(job.scheduler, &job.id))
-        {
-            (self.job, self.foreign_job) = (Some(job), None);
-        } else if self.caller.is_old_podman() {
+    /// Looks for a job that the caller's environment lacks, as it does below `sudo`, an old Podman or
+    /// Slurm's `oci.conf`. Such a job limits a container that `asks_for_gpus`. It gives GPUs unasked
+    /// only if the container's environment names it too.
+    pub fn find_job(&mut self, asks_for_gpus: bool, read_lineage: impl FnOnce() -> Lineage) {
+        let Container { bundle, dir, .. } = self.container;
+        let matters = asks_for_gpus || self.foreign_job.is_some();
+        if self.job.is_some() || !matters || kubernetes::is_pod(bundle) {
+            return;
+        }
+        if self.caller.is_containerd() {
+            self.job = Job::parse(&self.caller.env).filter(|_| asks_for_gpus);
+            return;
+        }
+        let lineage = read_lineage();
+        if let Some((env, job)) = lineage.inherited_job() {
+            let is_named =
+                self.foreign_job.take_if(|in_bundle| in_bundle.is_named_in(env)).is_some();
+            self.job = (is_named || asks_for_gpus).then_some(job);
+            return;
+        }
+        let is_slurms_bundle = engine::made_bundle(dir) && !engine::is_podmans_or_crios(dir);
+        self.job =
+            Job::all_in(&bundle.process.env).find(|job| lineage.confirms(job, is_slurms_bundle));
+        if self.job.is_some() {
+            self.foreign_job = None;
+        } else {
             self.hidden_job = lineage.scheduler();
         }
     }

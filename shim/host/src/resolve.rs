@@ -1,12 +1,14 @@
 //! From a container to its plan.
 
 use anyhow::{Context, Result};
+use gpushim_core::facts::Facts;
 use gpushim_core::facts::preparation::Preparation;
 use gpushim_core::facts::specs::SpecDevices;
 use gpushim_core::plan::{Plan, plan, toolkit_hooks, warnings};
-use gpushim_core::policy::{Admitted, Pod, admit};
+use gpushim_core::policy::{Admitted, Pod, admit, unasked_job_fault};
 use gpushim_core::request::{Request, ignored};
 use gpushim_core::start::Start;
+use gpushim_core::wire::decision::Decision;
 
 use crate::log;
 use crate::prepare::prepare;
@@ -15,9 +17,9 @@ use crate::probe::{self, Pending};
 /// Plans a container, and changes nothing on the host. `Plan::preparation` lists what a start would
 /// change first.
 pub fn preview(start: &Start) -> Result<Plan> {
-    let Some(admitted) = admitted_request(start)? else { return plan_without_request(start) };
+    let Some(admitted) = admitted_request(start)? else { return plan_without_request(start, None) };
     let facts = probe::facts(start, &admitted, &Pending::default())?;
-    let plan = plan(start, &admitted, &facts);
+    let plan = plan_request(start, &admitted, &facts);
     if facts.preparation.contains(&Preparation::LoadDriver) {
         return plan.context("a container's start would first try to load the driver");
     }
@@ -29,9 +31,9 @@ pub fn prepare_and_plan(start: &Start) -> Result<Plan> {
     let mut plan = match admitted_request(start)? {
         Some(admitted) => {
             let facts = prepare(start.config, |pending| probe::facts(start, &admitted, pending))?;
-            plan(start, &admitted, &facts)?
+            plan_request(start, &admitted, &facts)?
         }
-        None => plan_without_request(start)?,
+        None => plan_without_request(start, None)?,
     };
     warnings::add(start, &mut plan, &log::shown_warnings());
     Ok(plan)
@@ -44,11 +46,20 @@ fn admitted_request(start: &Start) -> Result<Option<Admitted>> {
     admit(start, request, pod)
 }
 
-/// The plan is empty, unless the engine has applied a CDI spec whose hooks call a toolkit that is gone.
-fn plan_without_request(start: &Start) -> Result<Plan> {
+fn plan_request(start: &Start, admitted: &Admitted, facts: &Facts) -> Result<Plan> {
+    let Some(fault) = unasked_job_fault(start, admitted, facts) else {
+        return plan(start, admitted, facts);
+    };
+    plan_without_request(start, Some(Decision::from_warning(&format!("no GPU: {fault:#}"))))
+}
+
+/// The plan gives no device. It may have warnings, or stand in for the hooks of a toolkit that is gone.
+fn plan_without_request(start: &Start, warning: Option<Decision>) -> Result<Plan> {
     let (mut plan, specs) = (Plan::default(), SpecDevices::default());
     plan.decisions = ignored::without_request(start);
+    plan.decisions.extend(warning);
     let missing = probe::hooks::missing_toolkit_programs(start.container, &specs);
     toolkit_hooks::stand_in(&mut plan, start.container, &specs, &missing)?;
+    warnings::keep_without_request(start, &mut plan);
     Ok(plan)
 }

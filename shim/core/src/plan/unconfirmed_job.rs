@@ -1,6 +1,6 @@
 //! Requests that start near a job, but whose job gpushim cannot confirm.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use gpushim_config::Gpus;
 
 use super::draft::Draft;
@@ -18,18 +18,6 @@ pub fn limit(
 ) -> Result<GpuSet> {
     let Draft { start, facts, .. } = *draft;
     let is_all = asked.value == Gpus::All;
-    if let Some(scheduler) = start.hidden_job {
-        // A device cgroup that hides some GPUs has already limited `all` to the job's.
-        ensure!(
-            !is_all || inventory.hides_cards() || selected.len() == 1,
-            "{asked}: this Podman does not tell gpushim which GPUs its {} job has; add --env {} \
-             --env {}",
-            scheduler.name,
-            scheduler.job_variables.last().unwrap_or(&""),
-            inventory.vendor.table().visibility_variable
-        );
-        return Ok(selected);
-    }
     let Some(job) = start.unconfirmed_job() else { return Ok(selected) };
     let schedules_gpus = facts.gpus.as_ref().and_then(|gpus| gpus.scheduler_allocates_gpus);
     let listed = allocated_to(job, inventory, schedules_gpus);
@@ -37,13 +25,14 @@ pub fn limit(
         if !listed.is_ok_and(|listed| selected.is_subset(&listed)) {
             let reason = format!(
                 "this counts the host's GPUs, and names one that the job {job} in the container's \
-                 environment does not list; to use that job's GPUs, ask for \"all\""
+                 environment does not list; to use a job's GPUs, name them by UUID"
             );
             draft.warn(asked, reason);
         }
         return Ok(selected);
     }
-    let remedy = "if the container is not part of that job, list the GPUs, as in gpushim/gpus=0,1";
+    let remedy =
+        "its indices count the host's GPUs here, so name the GPUs by UUID to be sure of them";
     let listed = listed.with_context(|| format!("{asked} is limited by {job} ({remedy})"))?;
     if listed != selected {
         let count = listed.len();

@@ -1,6 +1,6 @@
 //! Which of the host's GPUs a container may compute on, and which it may have as peers.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use gpushim_config::{Gpus, Permission, words};
 
 use super::job_gpus::allocated_to;
@@ -38,6 +38,8 @@ pub struct Allocation {
     pub default_gpus: GpuSet,
     /// The GPUs that may be peers.
     pub reach: GpuSet,
+    /// Why no GPU can be selected, if the allocation is not known.
+    unknown: Option<String>,
 }
 
 impl Allocation {
@@ -57,6 +59,7 @@ impl Allocation {
             None => every_gpu.clone(),
             Some(job) => allocated_to(job, inventory, scheduler_allocates_gpus)?,
         };
+        check_engines_gpus(start.container, inventory, &gpus)?;
         // A job that has no GPU gets no access to the GPUs of other jobs.
         let reach = if gpus.is_empty() { GpuSet::new() } else { every_gpu };
         Ok(Self {
@@ -64,6 +67,7 @@ impl Allocation {
             default_gpus: gpus.clone(),
             gpus,
             reach,
+            unknown: lost_job_error(start, inventory),
         })
     }
 
@@ -93,11 +97,15 @@ impl Allocation {
             gpus: widened_by(Permission::Gpus, of_container.clone()),
             default_gpus: of_container,
             reach: widened_by(Permission::Peers, of_pod),
+            unknown: None,
         })
     }
 
     /// The GPUs that `wanted` names in `numbering`. Fails for any that is outside the allocation.
     pub fn select(&self, wanted: &Gpus, numbering: &Numbering) -> Result<GpuSet> {
+        if *wanted != Gpus::None {
+            self.check_known()?;
+        }
         let selectors = match wanted {
             Gpus::None => return Ok(GpuSet::new()),
             Gpus::All => return Ok(self.gpus.clone()),
@@ -122,6 +130,9 @@ impl Allocation {
         let all = &inventory.gpus;
         let brought =
             inventory.matching(|gpu| gpu.compute_nodes().all(|node| specs.includes(node)));
+        if !brought.is_empty() {
+            self.check_known()?;
+        }
         let vendor = specs.vendor();
         for device in &specs.defined {
             for node in &device.edits.device_nodes {
@@ -144,6 +155,13 @@ impl Allocation {
         Ok(brought)
     }
 
+    fn check_known(&self) -> Result<()> {
+        match &self.unknown {
+            Some(error) => bail!("{error}"),
+            None => Ok(()),
+        }
+    }
+
     fn describe(&self, numbering: &Numbering) -> String {
         let subject = match self.source {
             AllocationSource::Host => "this caller can open",
@@ -160,4 +178,40 @@ impl Allocation {
             }
         }
     }
+}
+
+/// Any GPU could be another job's if the job's variables are lost, unless a device cgroup hides those.
+fn lost_job_error(start: &Start, inventory: &Inventory) -> Option<String> {
+    let scheduler = start.hidden_job.filter(|_| !inventory.hides_cards())?;
+    Some(format!(
+        "the container starts in a job of {}, whose variables gpushim cannot find; keep {} and {} in \
+         the environment of the command that starts it",
+        scheduler.name,
+        scheduler.job_variables.last()?,
+        inventory.vendor.table().visibility_variable
+    ))
+}
+
+/// Fails if the engine has given the container a GPU that is not among the `allocated` ones.
+fn check_engines_gpus(
+    container: &Container,
+    inventory: &Inventory,
+    allocated: &GpuSet,
+) -> Result<()> {
+    let mut given =
+        inventory.matching(|gpu| gpu.compute_nodes().all(|node| container.was_given(node)));
+    let mounted = inventory
+        .matching(|gpu| gpu.compute_nodes().all(|node| container.was_given_as_mount(node)));
+    // A rootless engine mounts every GPU into a privileged container, where the others are only hidden.
+    if mounted.len() < inventory.gpus.len() {
+        given.extend(mounted);
+    }
+    if let Some(gpu) = given.difference(allocated).next() {
+        bail!(
+            "the container was given {}, which is not one of its job's GPUs; remove that device, as \
+             gpushim adds the job's GPUs, and ask for others with gpushim/peers",
+            inventory.gpus[*gpu].node.path.display()
+        );
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! The GPUs that a job's variables name.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpushim_config::{GpuSelector, words};
 
 use crate::facts::gpu::{GpuSet, Inventory};
@@ -24,22 +24,89 @@ pub fn allocated_to(
 /// The GPUs that the job's variables name, in their order. A job with no such variable has every GPU
 /// that it can open, unless its cluster is known to schedule GPUs.
 pub fn gpus_of_job(job: &Job, inventory: &Inventory) -> Result<Vec<usize>> {
-    let all = &inventory.gpus;
-    let open = in_library_order(all, |_| true);
-    let Some((name, value)) = job.visibility(inventory.vendor).or(job.assignment()) else {
-        return Ok(if job.cluster_schedules_gpus { Vec::new() } else { open });
+    let Some((name, value)) = job.visibility(inventory.vendor) else {
+        return assigned(job, inventory).unwrap_or_else(|| without_variables(job, inventory));
     };
+    let visible = listed(inventory, name, value, false);
+    if job.scheduler.assigns_to_tasks {
+        check_within_step(job, inventory, name, value)?;
+    } else if let Some(Ok(assigned)) = assigned(job, inventory)
+        && !visible.as_ref().is_ok_and(|gpus| gpus.iter().all(|gpu| assigned.contains(gpu)))
+    {
+        // The visibility variable comes from the shell that submitted the job, or counts within a
+        // device cgroup that the caller has left.
+        return Ok(assigned);
+    }
+    visible
+}
+
+/// The GPUs in the scheduler's own list, if the job has one.
+fn assigned(job: &Job, inventory: &Inventory) -> Option<Result<Vec<usize>>> {
+    let (name, value) = job.assignment()?;
+    let has_mig = inventory.gpus.iter().any(|gpu| gpu.info.mig.is_some());
+    if job.scheduler.assigns_to_tasks && has_mig && !inventory.hides_cards() {
+        let remedy = "keep the job's CUDA_VISIBLE_DEVICES";
+        return Some(Err(anyhow!("the job's {name}={value} does not name MIG devices; {remedy}")));
+    }
+    Some(listed(inventory, name, value, true))
+}
+
+fn without_variables(job: &Job, inventory: &Inventory) -> Result<Vec<usize>> {
+    if job.cluster_schedules_gpus {
+        return Ok(Vec::new());
+    }
+    if let Some(resource) = &job.unknown_resource
+        && !inventory.hides_cards()
+        && !inventory.gpus.is_empty()
+    {
+        bail!(
+            "gpushim cannot tell whether the job's {resource} lists GPUs; set {} to the job's GPUs",
+            inventory.vendor.table().visibility_variable
+        );
+    }
+    Ok(in_library_order(&inventory.gpus, |_| true))
+}
+
+/// A confined task numbers its GPUs from 0. Outside its device cgroup, where an engine may have moved
+/// the caller, those numbers name the GPUs of other jobs.
+fn check_within_step(job: &Job, inventory: &Inventory, name: &str, value: &str) -> Result<()> {
+    let indices = |list| -> Option<GpuSet> {
+        words::split(list).ok()?.iter().map(|word| word.parse().ok()).collect()
+    };
+    if let Some((step_name, step_value)) = job.assignment()
+        && let (Some(of_task), Some(of_step)) = (indices(value), indices(step_value))
+        && !hides_every_gpu(value)
+        && !inventory.hides_cards()
+        && of_step.len() < inventory.gpus.len()
+    {
+        ensure!(
+            of_task.is_subset(&of_step),
+            "the job's {name}={value} is not within its {step_name}={step_value}, so it was changed, \
+             or the container starts outside the job's device cgroup; set it to the UUIDs of the job's \
+             GPUs"
+        );
+    }
+    Ok(())
+}
+
+/// The GPUs in one of the job's variables. An index in an assignment counts the host's GPUs.
+fn listed(
+    inventory: &Inventory,
+    name: &str,
+    value: &str,
+    is_assignment: bool,
+) -> Result<Vec<usize>> {
+    let all = &inventory.gpus;
     if hides_every_gpu(value) || all.is_empty() {
         return Ok(Vec::new());
     }
     let parse = || {
-        let words = words::split(value)?;
-        let is_assignment = job.assignment().is_some();
-        // A device cgroup that allows just as many GPUs says which they are, whatever a site calls them.
-        if is_assignment && inventory.hides_cards() && words.len() == all.len() {
-            return Ok(open.clone());
+        let (words, open) = (words::split(value)?, in_library_order(all, |_| true));
+        // A device cgroup that allows no more GPUs says which they are, whatever a site calls them.
+        if is_assignment && inventory.hides_cards() && words.len() >= all.len() {
+            return Ok(open);
         }
-        let numbering = Numbering::of(open.iter().copied(), all);
+        let numbering = Numbering::of(open, all);
         let mut gpus = Vec::new();
         for word in words {
             let selector = selector(word)?;

@@ -4,6 +4,7 @@
 mod admit;
 mod allocation;
 mod job_gpus;
+mod job_scope;
 pub mod kubelet;
 mod narrow;
 mod permissions;
@@ -12,4 +13,5 @@ mod pod;
 pub use self::admit::{Admitted, admit};
 pub use self::allocation::{Allocation, AllocationSource};
 pub use self::job_gpus::{allocated_to, gpus_of_job};
+pub use self::job_scope::{asks_for_gpus, unasked_job_fault};
 pub use self::pod::Pod;

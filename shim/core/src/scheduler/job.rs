@@ -5,6 +5,7 @@ use std::fmt;
 use gpushim_cdi::bundle::Env;
 use gpushim_config::words;
 
+use super::resources;
 use super::table::{ConfigFile, SCHEDULERS, Scheduler};
 use crate::vendor::{Vendor, hides_every_gpu};
 
@@ -20,7 +21,9 @@ pub struct Job {
     /// The visibility variables that are set, such as `CUDA_VISIBLE_DEVICES`, with their values.
     visibility: Vec<(&'static str, String)>,
     /// The first of the scheduler's assignment variables that is set, with its value.
-    assignment: Option<(&'static str, String)>,
+    assignment: Option<(String, String)>,
+    /// A site's resource that may or may not be GPUs, as `NAME=value`.
+    pub unknown_resource: Option<String>,
     /// The job's variables show that the cluster schedules GPUs.
     pub cluster_schedules_gpus: bool,
     /// The scheduler has added all of the job's variables to an image's.
@@ -47,18 +50,27 @@ impl Job {
         {
             return None;
         }
-        let list_length = |name: &&str| Some(words::split(env.get(name)?).ok()?.len());
-        let listed = scheduler.gpu_list_variables.iter().filter_map(list_length);
         let counted = scheduler.gpu_count_variable.and_then(|name| env.get(name)?.parse().ok());
         let visibility = Vendor::all().map(|vendor| vendor.table().visibility_variable);
         let is_set = |name: Option<&str>| name.is_some_and(|name| env.get(name).is_some());
+        // A step that has no GPU inherits its job's list, which may describe another host.
+        let only_steps_list = is_set(scheduler.step_variable) && counted.is_none();
+        let names = scheduler.assignment_variables;
+        let names = if only_steps_list { &names[..1] } else { names };
+        let lists: Vec<_> = names.iter().filter_map(|name| Some((*name, env.get(name)?))).collect();
+        let lengths = lists.iter().filter_map(|(_, list)| Some(words::split(list).ok()?.len()));
+        let listed = lengths.max().filter(|_| scheduler.assigns_to_tasks);
+        let prefix = scheduler.resource_prefix;
+        let assignment = lists.first().copied().or_else(|| resources::gpus(env, prefix?));
+        let unknown_resource = prefix.and_then(|prefix| resources::possible_gpus(env, prefix));
         Some(Self {
             scheduler,
             variable,
             id: id.trim().into(),
-            gpu_count: listed.chain(counted).max(),
+            gpu_count: listed.max(counted),
             visibility: visibility.filter_map(read).collect(),
-            assignment: scheduler.assignment_variables.iter().copied().find_map(read),
+            assignment: assignment.map(|(name, value)| (name.into(), value.into())),
+            unknown_resource: unknown_resource.map(|(name, value)| format!("{name}={value}")),
             cluster_schedules_gpus: is_set(scheduler.schedules_gpus_variable),
             is_merged_with_image: is_set(scheduler.own_bundle_variable),
         })
@@ -72,18 +84,22 @@ impl Job {
         found.or(self.visibility.first()).map(|(name, value)| (*name, value.as_str()))
     }
 
-    /// The name and value of the scheduler's own list of the job's GPUs. It counts only where there
-    /// is no visibility variable.
-    pub fn assignment(&self) -> Option<(&'static str, &str)> {
-        let assignment = self.assignment.as_ref().filter(|_| self.visibility.is_empty());
-        assignment.map(|(name, value)| (*name, value.as_str()))
+    /// The name and value of the scheduler's own list of the job's GPUs.
+    pub fn assignment(&self) -> Option<(&str, &str)> {
+        self.assignment.as_ref().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
     /// Whether the job's variables name at least one GPU.
     pub fn names_gpus(&self) -> bool {
-        let mut values = self.visibility.iter().map(|(_, value)| value.as_str());
-        values.any(|value| !hides_every_gpu(value))
-            || self.assignment().is_some_and(|(_, value)| !hides_every_gpu(value))
+        if self.visibility.is_empty() {
+            return self.assignment().is_some_and(|(_, value)| !hides_every_gpu(value));
+        }
+        self.visibility.iter().any(|(_, value)| !hides_every_gpu(value))
+    }
+
+    /// Whether `env` has this job's ID.
+    pub fn is_named_in(&self, env: &Env) -> bool {
+        env.get(self.variable).map(str::trim) == Some(&self.id)
     }
 
     /// Whether the job has a GPU on this host, which may be another task's.

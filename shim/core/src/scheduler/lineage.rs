@@ -1,5 +1,8 @@
 //! Telling from its cgroups and its ancestors whether a process runs in a scheduler's job.
 
+use gpushim_cdi::bundle::Env;
+
+use super::job::Job;
 use super::table::{JobCgroup, SCHEDULERS, Scheduler};
 
 /// Where the caller runs. Unlike a container's variables, none of this can come from an image.
@@ -7,34 +10,73 @@ use super::table::{JobCgroup, SCHEDULERS, Scheduler};
 pub struct Lineage {
     /// The path of the caller's cgroup in each hierarchy.
     pub cgroups: Vec<String>,
-    /// The command names of its ancestors.
-    pub ancestors: Vec<String>,
+    /// The nearest comes first, and a scheduler's daemon comes last. Podman counts as the parent of
+    /// conmon, which detaches from it.
+    pub ancestors: Vec<Ancestor>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Ancestor {
+    /// The command's name.
+    pub name: String,
+    /// The command line, if this is a scheduler's daemon.
+    pub title: Option<String>,
+    /// The environment that it was started with, if that was read.
+    pub env: Option<Env>,
+}
+
+impl Ancestor {
+    /// Whether this is a program that runs another with a new environment.
+    pub fn resets_environment(&self) -> bool {
+        ["sudo", "su", "doas", "runuser"].contains(&&*self.name)
+    }
+
+    /// The scheduler whose daemon this is.
+    pub fn scheduler(&self) -> Option<&'static Scheduler> {
+        // Debian names Slurm's daemon `slurmstepd-wlm`.
+        let is_named = |daemon: &&str| {
+            let rest = self.name.strip_prefix(daemon);
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+        };
+        SCHEDULERS.iter().find(|row| row.daemons.iter().any(is_named))
+    }
 }
 
 impl Lineage {
-    /// Whether the caller runs in the job `id` of `scheduler`, as far as the lineage names the job.
-    pub fn is_in_job(&self, scheduler: &Scheduler, id: &str) -> bool {
-        let id = leading_number(id);
-        self.descends_from(scheduler)
-            || self.job_numbers(scheduler).any(|n| n.is_empty() || id.is_empty() || n == id)
-    }
-
     /// The scheduler in one of whose jobs the caller runs.
     pub fn scheduler(&self) -> Option<&'static Scheduler> {
-        SCHEDULERS.iter().find(|row| self.is_in_job(row, ""))
+        let has_cgroup = |row: &&Scheduler| self.numbers_in_cgroups(row).next().is_some();
+        self.ancestors.iter().find_map(Ancestor::scheduler).or(SCHEDULERS.iter().find(has_cgroup))
     }
 
-    fn descends_from(&self, scheduler: &Scheduler) -> bool {
-        // Debian names Slurm's daemon `slurmstepd-wlm`.
-        let is_named = |daemon: &str, name: &str| {
-            name.strip_prefix(daemon).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
-        };
-        let is_daemon = |name: &String| scheduler.daemons.iter().any(|d| is_named(d, name));
-        self.ancestors.iter().any(is_daemon)
+    /// The nearest environment that describes a job, with that job.
+    pub fn inherited_job(&self) -> Option<(&Env, Job)> {
+        let mut environments = self.ancestors.iter().filter_map(|ancestor| ancestor.env.as_ref());
+        environments.find_map(|env| Some((env, Job::parse(env)?)))
+    }
+
+    /// Whether the caller's cgroup or daemon shows that it runs in `job`, which a bundle describes.
+    /// `is_slurms_bundle` says that the bundle is where Slurm writes one.
+    pub fn confirms(&self, job: &Job, is_slurms_bundle: bool) -> bool {
+        let scheduler = job.scheduler;
+        let is_its_daemon =
+            |ancestor: &&Ancestor| ancestor.scheduler().is_some_and(|s| s.name == scheduler.name);
+        let daemon = self.ancestors.iter().find(is_its_daemon);
+        let in_title = daemon.and_then(|daemon| {
+            daemon.title.as_ref()?.strip_prefix(scheduler.before_id_in_title?).map(leading_number)
+        });
+        let numbers = self.numbers_in_cgroups(scheduler).chain(in_title);
+        let numbers: Vec<_> = numbers.filter(|number| !number.is_empty()).collect();
+        // Under `oci.conf` the daemon itself writes the job into the bundle, and no process has the
+        // job's variables. The ID of a heterogeneous job differs from the numbers of its parts.
+        let is_from_daemon = daemon.is_some()
+            && scheduler.own_bundle_variable.is_some()
+            && (is_slurms_bundle || numbers.is_empty());
+        is_from_daemon || numbers.contains(&leading_number(&job.id))
     }
 
     /// The job's number in each of the cgroups that is a job's. It is empty where the path has none.
-    fn job_numbers(&self, scheduler: &Scheduler) -> impl Iterator<Item = &str> {
+    fn numbers_in_cgroups(&self, scheduler: &Scheduler) -> impl Iterator<Item = &str> {
         let rows = scheduler.cgroups;
         self.cgroups.iter().filter_map(|path| rows.iter().find_map(|row| job_number(path, row)))
     }

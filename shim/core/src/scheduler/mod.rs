@@ -2,10 +2,11 @@
 
 mod job;
 mod lineage;
+mod resources;
 mod slurm_conf;
 mod table;
 
 pub use self::job::Job;
-pub use self::lineage::Lineage;
-pub use self::slurm_conf::GpuSettings;
+pub use self::lineage::{Ancestor, Lineage};
+pub use self::slurm_conf::{GpuSettings, include_matches};
 pub use self::table::{ConfigFile, JobCgroup, SCHEDULERS, Scheduler};

@@ -24,3 +24,10 @@ pub fn parse(text: &str) -> GpuSettings {
     }
     settings
 }
+
+/// Whether a file's name could be meant by an `Include` with `*`, or with `%c` for the cluster's name.
+pub fn include_matches(pattern: &str, name: &str) -> bool {
+    let pattern = pattern.replace("%c", "*");
+    let (start, end) = (pattern.split('*').next(), pattern.rsplit('*').next());
+    start.is_some_and(|start| name.starts_with(start)) && end.is_some_and(|end| name.ends_with(end))
+}

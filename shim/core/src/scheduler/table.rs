@@ -12,13 +12,19 @@ pub struct Scheduler {
     /// The programs from which a job's processes descend.
     pub daemons: &'static [&'static str],
     pub cgroups: &'static [JobCgroup],
-    /// Variables that list the job's GPUs where it has no visibility variable. Their indices count
-    /// the host's GPUs, and not only those that the job can open.
+    /// The text before the job's number in the command line of the job's daemon.
+    pub before_id_in_title: Option<&'static str>,
+    /// Variables in which the scheduler lists the job's GPUs, the most specific first. Their indices
+    /// count the host's GPUs, and not only those that the job can open.
     pub assignment_variables: &'static [&'static str],
-    /// Variables that list the GPUs of the job, or of its step, on this host, and that serve only
-    /// to count them.
-    pub gpu_list_variables: &'static [&'static str],
-    /// A variable that holds the number of those GPUs.
+    /// The start of the variables that list a job's share of each resource that a site has named.
+    pub resource_prefix: Option<&'static str>,
+    /// The scheduler sets a visibility variable for each task, and an assignment covers all the tasks
+    /// on the host, so it cannot take that variable's place.
+    pub assigns_to_tasks: bool,
+    /// A variable that is set in a step of a job.
+    pub step_variable: Option<&'static str>,
+    /// A variable that holds the number of GPUs that the job, or its step, has on this host.
     pub gpu_count_variable: Option<&'static str>,
     /// A variable that shows that the cluster schedules GPUs, so that a job which lists none has none.
     pub schedules_gpus_variable: Option<&'static str>,
@@ -68,8 +74,11 @@ const BLANK: Scheduler = Scheduler {
     required_prefix: None,
     daemons: &[],
     cgroups: &[],
+    before_id_in_title: None,
     assignment_variables: &[],
-    gpu_list_variables: &[],
+    resource_prefix: None,
+    assigns_to_tasks: false,
+    step_variable: None,
     gpu_count_variable: None,
     schedules_gpus_variable: None,
     shared_container_variable: None,
@@ -86,7 +95,10 @@ pub const SCHEDULERS: &[Scheduler] = &[
         daemons: &["slurmstepd"],
         // Newer releases name a job's cgroup by an ID that starts with "s", and not by its number.
         cgroups: &[numbered("slurm", "/job_"), below("slurmstepd.scope/s")],
-        gpu_list_variables: &["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"],
+        before_id_in_title: Some("slurmstepd: ["),
+        assignment_variables: &["SLURM_STEP_GPUS", "SLURM_JOB_GPUS"],
+        assigns_to_tasks: true,
+        step_variable: Some("SLURM_STEP_ID"),
         gpu_count_variable: Some("SLURM_GPUS_ON_NODE"),
         shared_container_variable: Some("PYXIS_VERSION"),
         own_bundle_variable: Some("SLURM_CONTAINER"),
@@ -146,6 +158,7 @@ pub const SCHEDULERS: &[Scheduler] = &[
             "SGE_HGR_cuda",
             "SGE_GPU",
         ],
+        resource_prefix: Some("SGE_HGR_"),
         ..BLANK
     },
     Scheduler {

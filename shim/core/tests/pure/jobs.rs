@@ -1,9 +1,11 @@
 //! Containers inside a scheduler's job.
 
 use gpushim_cdi::DeviceNode;
-use gpushim_core::scheduler::{Lineage, SCHEDULERS, Scheduler};
+use gpushim_cdi::bundle::Env;
+use gpushim_core::scheduler::{Ancestor, Lineage, SCHEDULERS, Scheduler};
 use proptest::prelude::*;
 use proptest::sample::select;
+use serde_json::json;
 
 use crate::support::*;
 
@@ -111,7 +113,17 @@ fn each_schedulers_own_way_of_naming_gpus_bounds_an_image_that_asks_for_all() {
         ("PBS_JOBID=1.srv CUDA_VISIBLE_DEVICES=", &[]),
         ("PBS_JOBID=1.srv PBS_GPUFILE=/aux/1gpu", &[]),
         ("PBS_JOBID=1.srv", &every_gpu),
-        ("LSB_JOBID=1 CUDA_VISIBLE_DEVICES=2,3 CUDA_VISIBLE_DEVICES_ORIG=6,7", &[2, 3]),
+        ("LSB_JOBID=1 CUDA_VISIBLE_DEVICES=0,1 CUDA_VISIBLE_DEVICES_ORIG=6,7", &[6, 7]),
+        ("LSB_JOBID=1 CUDA_VISIBLE_DEVICES=7 CUDA_VISIBLE_DEVICES_ORIG=6,7", &[7]),
+        ("SLURM_JOB_ID=1 SLURM_JOB_GPUS=2 SLURM_GPUS_ON_NODE=1", &[2]),
+        ("SLURM_JOB_ID=1 SLURM_JOB_GPUS=2,3 SLURM_STEP_ID=0 SLURM_STEP_GPUS=3", &[3]),
+        ("SLURM_JOB_ID=1 SLURM_JOB_GPUS=2,3 SLURM_STEP_ID=0", &[]),
+        ("SLURM_JOB_ID=1 SLURM_STEP_GPUS=2,3 CUDA_VISIBLE_DEVICES=3", &[3]),
+        ("JOB_ID=1 SGE_HGR_gpu=2 CUDA_VISIBLE_DEVICES=0", &[2]),
+        ("JOB_ID=1 SGE_HGR_gpu=gpu2 CUDA_VISIBLE_DEVICES=2", &[2]),
+        ("JOB_ID=1 SGE_HGR_port=1 SGE_HGR_a100=2", &[2]),
+        ("JOB_ID=1 SGE_HGR_card=GPU-a3", &[3]),
+        ("JOB_ID=1 SGE_HGR_h_vmem=4G", &every_gpu),
         ("LSB_JOBID=1 CUDA_VISIBLE_DEVICES_ORIG=6,7", &[6, 7]),
         ("LSB_JOBID=1", &[]),
         ("JOB_ID=1 SGE_ROOT=/sge SGE_HGR_gpu=5", &[5]),
@@ -131,7 +143,7 @@ fn each_schedulers_own_way_of_naming_gpus_bounds_an_image_that_asks_for_all() {
 fn a_sites_own_gpu_names_count_only_where_a_device_cgroup_says_what_they_mean() {
     let job = |list: &str| Scenario::new().caller_env(&format!("JOB_ID=1 SGE_HGR_gpu={list}"));
     for label in ["gpu1", "a1", "1.000000"] {
-        job(label).assert_refused("neither an index nor a UUID");
+        job(label).ask("gpus=all").assert_refused("neither an index nor a UUID");
     }
     let confined = |list| {
         let mut scenario = job(list);
@@ -148,7 +160,8 @@ fn a_job_in_the_bundle_gives_gpus_only_inside_that_jobs_cgroup() {
     for (job, cgroup, is_inside) in [
         ("SLURM_JOB_ID=7", "/slurm/uid_1/job_7/step_0", true),
         ("SLURM_JOB_ID=7", "/system.slice/slurmstepd.scope/job_7/step_0/user/task_0", true),
-        ("SLURM_JOB_ID=7", "/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0", true),
+        ("SLURM_JOB_ID=7", "/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0", false),
+        ("SLURM_JOB_ID=x", "/slurm/uid_1/job_7/step_0", false),
         ("SLURM_JOB_ID=7", "/slurm/uid_1/job_70/step_0", false),
         ("SLURM_JOB_ID=7", "/system.slice/slurmd.service", false),
         ("SLURM_JOB_ID=7", "/pbs_jobs.service/jobid/7.srv", false),
@@ -157,7 +170,7 @@ fn a_job_in_the_bundle_gives_gpus_only_inside_that_jobs_cgroup() {
         ("PBS_JOBID=7.srv", "/system.slice/pbs.service", false),
         ("LSB_JOBID=7", "/lsf/cluster/job.7.123.1700000000", true),
         ("JOB_ID=7 SGE_ROOT=/sge", "/UGE/7.1", true),
-        ("_CONDOR_SLOT=slot1", "/system.slice/htcondor/condor_var_lib_condor_execute_slot1", true),
+        ("_CONDOR_SLOT=slot1", "/system.slice/htcondor/condor_var_lib_condor_execute_slot1", false),
         ("FLUX_JOB_ID=f1", "/system.slice/docker.service", false),
     ] {
         let lineage = Lineage { cgroups: vec!["/".into(), cgroup.into()], ancestors: Vec::new() };
@@ -166,6 +179,79 @@ fn a_job_in_the_bundle_gives_gpus_only_inside_that_jobs_cgroup() {
         let expected = if is_inside { vec![3] } else { Vec::new() };
         assert_eq!(scenario.added_gpus(&scenario.plan().unwrap()), expected, "{job} in {cgroup}");
     }
+}
+
+/// The caller has no environment, and runs below a shell that has `variables`, and below `daemon`.
+fn below(daemon: &str, variables: &str) -> Scenario {
+    let env = Some(Env(variables.split_whitespace().map(String::from).collect()));
+    let name = daemon.split(':').next().unwrap_or(daemon).into();
+    let ancestors = vec![
+        Ancestor { name: "sh".into(), title: None, env },
+        Ancestor { name, title: Some(daemon.into()), env: None },
+    ];
+    Scenario { lineage: Lineage { cgroups: Vec::new(), ancestors }, ..Scenario::new() }
+}
+
+#[track_caller]
+fn assert_gets(scenario: Scenario, expected: &[usize]) {
+    assert_eq!(scenario.added_gpus(&scenario.plan().expect("a plan")), expected);
+}
+
+#[test]
+fn an_ancestors_job_limits_requests_and_gives_gpus_only_if_the_bundle_names_it() {
+    let job = || below("slurmstepd", "SLURM_JOB_ID=8 CUDA_VISIBLE_DEVICES=2");
+    assert_gets(job(), &[]);
+    assert_gets(job().ask("gpus=0"), &[2]);
+    assert_gets(job().env("SLURM_JOB_ID=8 CUDA_VISIBLE_DEVICES=0,1"), &[2]);
+    let of_job_7 = || job().env("SLURM_JOB_ID=7 CUDA_VISIBLE_DEVICES=0,1");
+    assert_gets(of_job_7(), &[]);
+    assert_gets(of_job_7().env("NVIDIA_VISIBLE_DEVICES=all"), &[2]);
+    job().env("NVIDIA_VISIBLE_DEVICES=0,1,2,3").assert_refused("this job holds 1 GPU (2)");
+}
+
+#[test]
+fn without_a_jobs_variables_only_slurms_daemon_confirms_a_bundle_and_no_request_is_guessed() {
+    let bundle = |id| format!("SLURM_JOB_ID={id} CUDA_VISIBLE_DEVICES=3");
+    assert_gets(below("slurmstepd: [8.0]", "").env(&bundle(8)), &[3]);
+    assert_gets(below("slurmstepd: [8.0]", "").env(&bundle(7)), &[]);
+    assert_gets(below("pbs_mom", "").env("PBS_JOBID=7 CUDA_VISIBLE_DEVICES=3"), &[]);
+    for request in ["gpus=0", "gpus=all"] {
+        below("pbs_mom", "").ask(request).assert_refused("keep PBS_JOBID and CUDA_VISIBLE_DEVICES");
+    }
+    let mut confined = below("pbs_mom", "").ask("gpus=0");
+    confined.inventory.gpus.retain(|gpu| gpu.info.uuid == uuid(5));
+    assert_eq!(confined.plan().unwrap().gpus, [uuid(5)]);
+}
+
+#[test]
+fn a_daemons_job_limits_requests_and_gives_nothing_unasked() {
+    let daemon = || slurm_job("CUDA_VISIBLE_DEVICES=2 TTRPC_ADDRESS=/run/containerd.sock.ttrpc");
+    assert_gets(daemon(), &[]);
+    assert_gets(daemon().ask("gpus=all"), &[2]);
+    assert_gets(daemon().env("SLURM_JOB_ID=1"), &[2]);
+}
+
+#[test]
+fn what_could_be_another_jobs_gpu_is_refused() {
+    slurm_job("CUDA_VISIBLE_DEVICES=0 SLURM_STEP_GPUS=2")
+        .ask("gpus=all")
+        .assert_refused("is not within its SLURM_STEP_GPUS=2");
+    Scenario::new()
+        .caller_env("JOB_ID=1 SGE_HGR_card=2")
+        .ask("gpus=all")
+        .assert_refused("cannot tell whether the job's SGE_HGR_card=2 lists GPUs");
+    let job = || slurm_job("CUDA_VISIBLE_DEVICES=0");
+    let gpus = job().inventory.gpus;
+    job().with_device(&gpus[2].node).assert_refused("is not one of its job's GPUs");
+    let (path, minor) = (&gpus[2].node.path, gpus[2].node.minor);
+    job()
+        .push("/mounts", json!({ "destination": path, "source": path, "type": "bind" }))
+        .push(
+            "/linux/resources/devices",
+            json!({ "allow": true, "type": "c", "major": 195, "minor": minor, "access": "rwm" }),
+        )
+        .assert_refused("is not one of its job's GPUs");
+    assert_eq!(job().with_device(&gpus[0].node).plan().unwrap().gpus, [uuid(0)]);
 }
 
 #[test]

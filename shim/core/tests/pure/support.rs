@@ -15,7 +15,7 @@ use gpushim_core::facts::specs::{SpecDevice, SpecDevices};
 use gpushim_core::facts::{Facts, GpuFacts, UNLIMITED_MEMLOCK};
 use gpushim_core::plan::{Plan, plan};
 use gpushim_core::policy::kubelet::PluginAllocation;
-use gpushim_core::policy::{Pod, admit};
+use gpushim_core::policy::{Pod, admit, asks_for_gpus};
 use gpushim_core::request::Request;
 use gpushim_core::scheduler::Lineage;
 use gpushim_core::start::Start;
@@ -203,10 +203,8 @@ impl Scenario {
     pub fn plan(&self) -> Result<Plan> {
         let container = self.container();
         let mut start = Start::new(&container, &self.caller, &self.config);
-        if start.needs_lineage() {
-            start.confirm_job(&self.lineage);
-        }
         start.absent_vendors = Vendor::all().filter(|v| *v != self.inventory.vendor).collect();
+        start.find_job(asks_for_gpus(&start), || self.lineage.clone());
         let Some(request) = Request::parse(&start)? else { return Ok(Plan::default()) };
         let pod = Pod::of(&start, |_| Ok(self.checkpoint.clone()))?;
         let Some(admitted) = admit(&start, request, pod)? else { return Ok(Plan::default()) };

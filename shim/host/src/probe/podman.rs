@@ -1,17 +1,38 @@
-//! Reading the annotations of a container's image from Podman's storage.
+//! Reading what Podman does not tell its runtime: its own process, and the annotations of the image.
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use gpushim_core::caller::Caller;
 use gpushim_core::container::podman::{image_of, image_stores, manifest_annotations};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::{getsockopt, sockopt};
 
 use crate::log::PassOver;
 use crate::system::files;
 
 const MAX_BYTES: u64 = 64 << 20;
+
+/// The PID of the Podman that has started `conmon`. conmon detaches from it, but keeps a socket that
+/// Podman made, on which it reports the result of `create`.
+pub fn behind_conmon(conmon: u32, caller: &Caller) -> Result<u32> {
+    let number: RawFd = caller.env.get("_OCI_SYNCPIPE").context("conmon has no socket")?.parse()?;
+    let owned = |result: libc::c_long| {
+        // SAFETY: both calls below return a new descriptor, which nothing else owns.
+        Errno::result(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+    };
+    // SAFETY: the call takes only numbers.
+    let process = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, conmon, 0) })?;
+    // SAFETY: the call takes only numbers.
+    let socket =
+        owned(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), number, 0) })?;
+    Ok(getsockopt(&socket, sockopt::PeerCredentials)?.pid().try_into()?)
+}
 
 /// Podman's bundle is `STORE/DRIVER-containers/ID/userdata`. Any other bundle has no image.
 pub fn image_annotations(bundle: &Path) -> Result<BTreeMap<String, String>> {

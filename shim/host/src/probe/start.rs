@@ -5,6 +5,7 @@ use anyhow::Result;
 use gpushim_config::Config;
 use gpushim_core::caller::Caller;
 use gpushim_core::container::Container;
+use gpushim_core::policy::asks_for_gpus;
 use gpushim_core::request::{is_request_annotation, may_ask_by_default};
 use gpushim_core::start::Start;
 use gpushim_core::vendor::Vendor;
@@ -17,12 +18,6 @@ pub fn read<'a>(
     config: &'a Config,
 ) -> Result<Start<'a>> {
     let mut start = Start::new(container, caller, config);
-    if start.needs_lineage() {
-        start.confirm_job(&scheduler::lineage());
-        if let Some(job) = &mut start.job {
-            job.forget_images_gpus(|file| scheduler::allocates_gpus(file, caller));
-        }
-    }
     if caller.is_old_podman()
         && container.bundle.annotations.keys().any(|key| is_request_annotation(key))
     {
@@ -32,5 +27,15 @@ pub fn read<'a>(
         may_ask_by_default(*vendor, container) && !gpus::probe_of(*vendor).is_loaded()
     };
     start.absent_vendors = Vendor::all().filter(is_absent).collect();
+    if start.job.is_none() {
+        start.find_job(asks_for_gpus(&start), || scheduler::lineage(caller));
+        if let Some(job) = &mut start.job {
+            job.forget_images_gpus(|file| scheduler::allocates_gpus(file, caller));
+            // The variable that names the configuration may have been lost with the job's others.
+            job.cluster_schedules_gpus |= job
+                .config_to_consult()
+                .is_some_and(|file| scheduler::read_config(file, caller).is_none());
+        }
+    }
     Ok(start)
 }
