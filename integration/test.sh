@@ -23,6 +23,7 @@ unpack gridengine bookworm download gridengine-{client,common,exec,master} libdb
   libjemalloc2 libmunge2 libtirpc-common libtirpc3
 unpack podman bookworm install podman slirp4netns uidmap
 unpack bubblewrap bookworm download bubblewrap
+unpack systemd bookworm install systemd
 unpack rootless bookworm download rootlesskit
 unpack loaders bookworm download libegl1 libglvnd0 libvulkan1 ocl-icd-libopencl1
 

@@ -146,6 +146,7 @@ fn systemd_can_find_a_gpu_that_the_engine_gave_under_any_path() {
 /// Starts systemd with no services. Only as a user's manager can it run without being process 1. Its
 /// socket is then put where runc looks for that of the system's manager.
 fn start_systemd() -> Result<()> {
+    host::add_packages("systemd")?;
     fs::create_dir_all("/run/systemd/system")?;
     write("/run/units/default.target", "[Unit]\nDefaultDependencies=no\n")?;
     let mut systemd = command(

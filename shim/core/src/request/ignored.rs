@@ -55,7 +55,7 @@ pub fn warnings(start: &Start, request: &Request) -> Vec<Decision> {
     if let Some(job) = start.unconfirmed_job().filter(|job| job.names_gpus()) {
         let reason = format!(
             "{job} is only in the container's environment, and the container does not start inside \
-             that job; to get the GPUs that it lists, add gpushim/gpus=all"
+             that job; to get a job's GPUs, name them by UUID in gpushim/gpus"
         );
         warn("no GPU".into(), reason);
     } else if start.absent_vendors.contains(&Vendor::Nvidia)
