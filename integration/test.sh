@@ -31,7 +31,7 @@ unpack loaders bookworm download libegl1 libglvnd0 libvulkan1 ocl-icd-libopencl1
 # workspace cargo would give their dependencies the features that the harness turns on.
 cargo build --locked --release
 export SIMNODE_PRODUCT_DIR=$target/release
-cargo build --locked --workspace
+cargo build --locked --workspace --all-targets
 verbs_cargo build --locked
 # Simulated hosts need root, but the build does not. `sudo -E` passes SIMNODE_PRODUCT_DIR on.
 runner=()

@@ -71,7 +71,9 @@ fn a_mounted_library_is_completed_and_a_mounted_driver_is_left_alone() {
         let [cuda, nvml] = ["libcuda.so.1", "libnvidia-ml.so.1"]
             .map(|name| driver::library_dir(Path::new("/")).join(name).display().to_string());
         add_bind(&bundle, &cuda, &cuda)?;
-        let output = bundle.script("nvidia-smi && ldconfig -p && probe")?.run()?;
+        bundle.script(&format!("! [ -L {cuda} ] && nvidia-smi && ldconfig -p && probe"))?;
+        let output = bundle.run()?;
+        assert!(!bundle.root().join("usr/lib/gpushim").exists());
         assert_has(&output, "GPU 0: NVIDIA A40");
         assert_has(&output, "libnvidia-encode.so.1");
         assert_eq!(output.parse::<Report>()?.cuda, uuids(Pairs4, &[0]));
@@ -149,15 +151,26 @@ fn the_container_is_told_not_to_make_device_nodes() {
 }
 
 #[test]
-fn the_driver_is_installed_where_the_hook_may_start_no_thread() {
+fn the_hook_finishes_what_an_early_child_could_not_do() {
     on_host(Pairs4, || {
-        let bundle = asking("gpus=0")?;
-        edit_only(&bundle)?;
-        let refuse = "-einject=/^clone:error=EAGAIN";
-        bundle.wrap_hook("createContainer", &["/usr/bin/strace", "-o/run/trace", refuse])?;
-        let report: Report = bundle.command("runc run").succeed()?.parse()?;
-        assert_eq!(report.cuda, uuids(Pairs4, &[0]));
-        assert_has(&fs::read_to_string("/run/trace")?, "INJECTED");
+        let image = image::small()?;
+        run("gpushimctl discover")?;
+        // The first fault stops the child from being made, and the others kill it at work.
+        for fault in [
+            "/^clone$:error=EAGAIN:when=1",
+            "symlinkat:signal=KILL:when=9",
+            "utimensat:signal=KILL:when=1",
+        ] {
+            let bundle = Bundle::new(&image)?;
+            bundle.ask("gpus=0")?.script("nvidia-smi && cat /etc/OpenCL/vendors/* && probe")?;
+            let strace = format!("strace -f -b execve -o /run/trace -einject={fault} gpushim run");
+            let output = bundle.command(&strace).output()?;
+            let trace = fs::read_to_string("/run/trace")?;
+            assert!(trace.contains("INJECTED") || trace.contains("killed by SIGKILL"), "{fault}");
+            let output = String::from_utf8(output.stdout)?;
+            assert_has(&output, "libnvidia-opencl.so.1");
+            assert_eq!(output.parse::<Report>()?.cuda, uuids(Pairs4, &[0]), "{fault}");
+        }
         Ok(())
     });
 }

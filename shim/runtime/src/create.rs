@@ -17,8 +17,7 @@ use gpushim_core::wire::backup;
 use gpushim_core::wire::state::{self, ContainerState};
 use gpushim_host::bundle::{Bundle, read_config};
 use gpushim_host::bundle_lock::BundleLock;
-use gpushim_host::inject::ahead::add_to_image;
-use gpushim_host::inject::shared_root;
+use gpushim_host::inject::{ahead, shared_root};
 use gpushim_host::log::{self, PassOver};
 use gpushim_host::runtime::Runtime;
 use gpushim_host::runtime_state::{Kind, RuntimeState};
@@ -69,11 +68,14 @@ pub fn edit_bundle(
     } else {
         write_plan(&plan, &bundle, &mut lock, args.id, line, runtime, existing)?;
     }
-    let is_runc = runtime.kind() == Some(Kind::Runc);
-    if let Some(driver) = &plan.driver
-        && (image_dir.is_some() || is_closed_to_hook(&bundle.container, driver, is_runc))
-    {
-        add_to_image(&bundle.container.root, driver)?;
+    if let Some(driver) = &plan.driver {
+        let (container, kind) = (&bundle.container, runtime.kind());
+        if image_dir.is_some() || is_closed_to_hook(container, driver, kind == Some(Kind::Runc)) {
+            ahead::add_to_image(container, driver)?;
+        } else if kind.is_some() {
+            // Only the known runtimes are sure to put up with a child that they did not start.
+            ahead::add_in_background(container, driver);
+        }
     }
     lock.leave_claim()?;
     log::decisions(&plan.decisions);

@@ -5,6 +5,13 @@ use std::path::Path;
 /// A file in the image that lists each path that gpushim has added, ended by a NUL.
 pub const JOURNAL: &str = "/.gpushim-added";
 
+pub const MAX_JOURNAL_BYTES: u64 = 1 << 20;
+/// The journal has this entry once for each container that was started on the root.
+pub const INSTALL: &str = "/";
+/// While the journal ends with this entry, the libraries are linked and registered for the container that
+/// is starting, and need no mount.
+pub const LIBRARIES_READY: &str = "//";
+
 /// The modification time, in seconds since 1970, of a file that gpushim has written into a layer. A file
 /// that the container has changed has another, and so is kept.
 pub const UNTOUCHED_SINCE: u32 = 946_684_801;

@@ -1,6 +1,7 @@
 //! Every addition to an image goes through here, which refuses it or journals it as the root requires.
 
-use std::ffi::OsStr;
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -9,11 +10,13 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use gpushim_core::wire::driver::{RootWrites, is_in_driver_dir};
-use gpushim_core::wire::image::{JOURNAL, UNTOUCHED_SINCE, journal_entry};
+use gpushim_core::wire::image::{
+    JOURNAL, LIBRARIES_READY, MAX_JOURNAL_BYTES, UNTOUCHED_SINCE, journal_entry, journal_paths,
+};
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
 use nix::sys::stat::{Mode, fstat, mkdirat};
-use nix::unistd::{UnlinkatFlags, fchownat, symlinkat, unlinkat};
+use nix::unistd::{UnlinkatFlags, fchownat, geteuid, symlinkat, unlinkat};
 
 use crate::log::PassOver;
 use crate::system::replace::{Access, replace, replace_keeping_time};
@@ -24,13 +27,24 @@ pub struct Editor<'a> {
     writes: RootWrites,
     /// Open if the additions are to be removed when the container stops.
     journal: Option<File>,
+    /// The entries that the journal had when it was opened.
+    listed: HashSet<OsString>,
+    /// The journal ended with `LIBRARIES_READY`.
+    pub has_libraries: bool,
 }
 
 impl<'a> Editor<'a> {
     pub fn new(image: &'a Root, writes: RootWrites) -> Self {
-        let mut editor = Self { image, writes, journal: None };
+        let mut editor =
+            Self { image, writes, journal: None, listed: HashSet::new(), has_libraries: false };
         if writes == RootWrites::UntilStop {
             editor.journal = editor.open_journal().pass_over("cannot keep a journal in the image");
+            let journal = image.read_image_file(JOURNAL.as_ref(), MAX_JOURNAL_BYTES);
+            let journal = journal.pass_over(JOURNAL).flatten().unwrap_or_default();
+            let paths = journal_paths(&journal);
+            editor.has_libraries =
+                paths.last().is_some_and(|last| last.as_os_str() == LIBRARIES_READY);
+            editor.listed.extend(paths.into_iter().map(OsString::from));
         }
         editor
     }
@@ -113,7 +127,13 @@ impl<'a> Editor<'a> {
 
     /// Adds a file that the image lacks. It is removed later, unless the container has changed it.
     pub fn create(&self, path: &Path, content: &[u8]) -> Result<()> {
-        ensure!(self.image.image_file(path).is_none(), "the image has this file");
+        if let Some(old) = self.image.read_image_file(path, content.len() as u64)? {
+            ensure!(
+                self.listed.contains(path.as_os_str()) && old == content,
+                "the image has this file"
+            );
+            return Ok(());
+        }
         let dir = self.dir(&path.with_file_name(""))?;
         self.note([path])?;
         let mut file =
@@ -154,11 +174,11 @@ impl<'a> Editor<'a> {
         self.note(paths)
     }
 
-    /// After a start by root, the owner of a user's directory must still be able to replace or delete
-    /// what stays in it.
+    /// After a start by root, the owner of a user's directory or of a remapped layer must still be able to
+    /// replace or delete what is in it.
     fn give_to_owner<'n>(&self, dir: &OwnedFd, names: impl IntoIterator<Item = &'n OsStr>) {
-        if self.writes == RootWrites::Permanent
-            && let Some(owner) = fstat(dir).pass_over("a directory of the image")
+        if let Some(owner) = fstat(dir).pass_over("a directory of the image")
+            && owner.st_uid != geteuid().as_raw()
         {
             let (uid, gid) = (Some(owner.st_uid.into()), Some(owner.st_gid.into()));
             for name in names {
@@ -166,6 +186,13 @@ impl<'a> Editor<'a> {
                     .pass_over(name.display());
             }
         }
+    }
+
+    /// Appends one of the journal's special entries.
+    pub fn mark(&self, entry: &str) -> io::Result<()> {
+        self.journal
+            .as_ref()
+            .map_or(Ok(()), |mut journal| journal.write_all(&journal_entry(entry.as_ref())))
     }
 
     fn check_writable(&self) -> io::Result<()> {
@@ -178,7 +205,9 @@ impl<'a> Editor<'a> {
     /// A path is journaled before it is created, so that a killed hook leaves nothing unlisted.
     fn note(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> io::Result<()> {
         if let Some(mut journal) = self.journal.as_ref() {
-            let entries = paths.into_iter().flat_map(|path| journal_entry(path.as_ref()));
+            let new =
+                paths.into_iter().filter(|path| !self.listed.contains(path.as_ref().as_os_str()));
+            let entries = new.flat_map(|path| journal_entry(path.as_ref()));
             journal.write_all(&entries.collect::<Vec<_>>())?;
         }
         Ok(())

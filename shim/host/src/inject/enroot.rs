@@ -7,7 +7,7 @@ use gpushim_core::apply::enroot::Fstab;
 use gpushim_core::wire::driver::{CONTAINER_DIR, DriverMount, LIB_DIR};
 use nix::errno::Errno;
 
-use super::fill::{Mounts, fill};
+use super::fill::{Mounts, Pass, fill};
 use crate::system::rootfs::Root;
 
 const READ_ONLY_BIND: &str = "bind,ro,nosuid,nodev,private";
@@ -22,7 +22,7 @@ pub fn install(root: &Path, staging: &Path, driver: &DriverMount, fstab: &mut Fs
         "{} must not be a link in the image",
         dir.display()
     );
-    let Mounts { binds, compat_links, overmounts } = fill(&image, staging, driver)?;
+    let Mounts { binds, compat_links, overmounts } = fill(&image, staging, driver, Pass::Last)?;
     let on_host = |path: &Path| -> PathBuf {
         match (&driver.store, binds.iter().find(|(_, target)| target == path)) {
             // In `staging`, a bound file is only an empty mount point.

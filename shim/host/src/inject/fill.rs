@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use gpushim_core::loader_cache;
 use gpushim_core::wire::driver::{
     BIN_DIR, CONTAINER_DIR, Content, DriverMount, FILES_DIR, LIB_DIR, Library, data_path,
     is_vendor_file,
 };
+use gpushim_core::wire::image::{INSTALL, LIBRARIES_READY};
 use nix::sys::stat::{Mode, mkdirat, umask};
 use nix::unistd::symlinkat;
 
@@ -17,12 +19,19 @@ use super::compat;
 use super::editor::Editor;
 use super::loader::Registered;
 use super::overmount::Overmount;
-use super::{hide_gpus, libraries, loader, parallel};
+use super::{hide_gpus, libraries, loader};
 use crate::driver_layout::{self, Compat, Links};
 use crate::log::PassOver;
 use crate::system::rootfs::{Root, path_of};
 
 const FIRMWARE: &str = "/lib/firmware";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pass {
+    /// Another pass for the same container follows.
+    Early,
+    Last,
+}
 
 /// The mounts that are still to be made. Their paths are relative to the driver's directory.
 pub struct Mounts {
@@ -37,7 +46,7 @@ pub struct Mounts {
 /// Makes the image's programs find the driver. `dir` becomes the working directory, and stands for the
 /// driver's directory. Only its subdirectory for this container is written to, unless the host has no
 /// stored copy of the driver.
-pub fn fill(image: &Root, dir: &Path, driver: &DriverMount) -> Result<Mounts> {
+pub fn fill(image: &Root, dir: &Path, driver: &DriverMount, pass: Pass) -> Result<Mounts> {
     let programs = &driver.files.programs;
     ensure!(programs.iter().all(|program| program.file_name().is_some()), "a program has no name");
     umask(Mode::from_bits_truncate(0o022));
@@ -46,30 +55,42 @@ pub fn fill(image: &Root, dir: &Path, driver: &DriverMount) -> Result<Mounts> {
     let binds = if driver.store.is_some() { Vec::new() } else { create_mount_points(driver)? };
 
     let compat = compat::find(image, driver);
-    let links = driver_layout::library_links(&driver.files, compat.as_ref());
+    let links = || driver_layout::library_links(&driver.files, compat.as_ref());
     let compat_links = compat.is_some().then(|| Path::new(CONTAINER_DIR).join(LIB_DIR));
     if let Some(dir) = &compat_links {
         fs::create_dir(dir)?;
-        driver_layout::create_links(dir, &links)?;
+        driver_layout::create_links(dir, &links())?;
     }
 
     let editor = Editor::new(image, driver.writes);
     editor.adopt(&driver.mount_points)?;
-    // The slowest jobs come first. No two of them write the same file.
-    let mut overmounts = parallel::run(&[
-        &|| Ok(libraries::add(&editor, driver, compat.as_ref())),
-        &|| register_libraries(&editor, driver, &links, compat.as_ref()),
-        &|| mount_at_usual_paths(&editor, driver),
-        &|| {
-            link_drm_nodes(image, driver).pass_over("cannot make /dev/dri/by-path");
-            hide_gpus::mask_parameters(image, CONTAINER_DIR.as_ref()).map(Vec::from_iter)
-        },
-    ])?;
+    if pass == Pass::Last {
+        editor.mark(INSTALL)?;
+    }
+    // A volume can hide what the early pass has written.
+    let is_done = pass == Pass::Last
+        && editor.has_libraries
+        && image.image_file(loader_cache::PATH.as_ref()).is_some();
+    let mut overmounts = Vec::new();
+    if !is_done {
+        overmounts = libraries::add(&editor, driver, compat.as_ref());
+        overmounts.extend(register_libraries(&editor, driver, &links(), compat.as_ref())?);
+    }
     // Several names can lead to one copy.
     let mut seen = HashSet::new();
     overmounts.retain(|overmount| {
         fs::read_link(path_of(&overmount.handle)).map_or(true, |path| seen.insert(path))
     });
+    let needs_no_mount = overmounts.is_empty();
+    overmounts.extend(mount_at_usual_paths(&editor, driver)?);
+    match pass {
+        Pass::Early if needs_no_mount => editor.mark(LIBRARIES_READY)?,
+        Pass::Early => {}
+        Pass::Last => {
+            link_drm_nodes(image, driver).pass_over("cannot make /dev/dri/by-path");
+            overmounts.extend(hide_gpus::mask_parameters(image, CONTAINER_DIR.as_ref())?);
+        }
+    }
     Ok(Mounts { binds, compat_links, overmounts })
 }
 

@@ -49,11 +49,6 @@ pub fn register(
     // Only a later `ldconfig` reads the configuration, so the container can start without it.
     let dirs = DIRS.map(|dir| Path::new(dir).join(LIB_DIR));
     let is_first_start = configure(editor, DRIVER_CONFIG, &dirs).pass_over(MAIN_CONFIG);
-    // Listing a directory of many layers is slow, and only an earlier start can have left a temporary
-    // file there.
-    if is_first_start == Some(false) && driver.writes != RootWrites::None {
-        sweep_in(image, "/etc");
-    }
 
     let path = Path::new(loader_cache::PATH);
     let on_disk = image.read_image_file(path, loader_cache::MAX_BYTES)?;
@@ -110,6 +105,11 @@ pub fn register(
     } else if new == on_disk {
         Ok(())
     } else {
+        // Listing a directory of many layers is slow, and only an earlier start can have left a
+        // temporary file there.
+        if is_first_start == Some(false) && driver.writes != RootWrites::None {
+            sweep_in(image, "/etc");
+        }
         editor.write(path, &new, is_new)
     };
     let Err(error) = written else { return Ok(Registered { overmount: None, driver_dirs }) };

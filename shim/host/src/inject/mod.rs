@@ -14,7 +14,6 @@ pub mod late_bind;
 mod libraries;
 mod loader;
 mod overmount;
-mod parallel;
 pub mod runtime;
 pub mod shared_root;
 pub mod spec;

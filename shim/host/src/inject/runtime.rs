@@ -12,7 +12,7 @@ use nix::libc;
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
-use super::fill::{Mounts, fill};
+use super::fill::{Mounts, Pass, fill};
 use super::overmount::Overmount;
 use crate::system::files::is_same_file;
 use crate::system::rootfs::{Root, path_of};
@@ -34,7 +34,8 @@ pub fn install(root: &Path, driver: &DriverMount) -> Result<()> {
         ensure!(fstatfs(&dir)?.filesystem_type() == TMPFS_MAGIC, "{name} is not gpushim's tmpfs");
     }
 
-    let Mounts { binds, compat_links, overmounts } = fill(&image, &path_of(&dir), driver)?;
+    let Mounts { binds, compat_links, overmounts } =
+        fill(&image, &path_of(&dir), driver, Pass::Last)?;
     for (source, target) in &binds {
         bind(source, target).with_context(|| {
             format!("cannot mount {}; run `gpushimctl discover`", source.display())

@@ -14,11 +14,11 @@ use anyhow::Result;
 use gpushim_core::plan::root::is_in_engine_storage;
 use gpushim_core::wire::driver::{DriverMount, RootWrites};
 use gpushim_core::wire::hook::Layer;
-use gpushim_core::wire::image::{JOURNAL, journal_paths};
+use gpushim_core::wire::image::{INSTALL, JOURNAL, MAX_JOURNAL_BYTES, journal_paths};
 use gpushim_core::wire::state::StateLocation;
 use nix::errno::Errno;
 
-use super::undo::{MAX_JOURNAL_BYTES, remove_additions};
+use super::undo::remove_additions;
 use crate::log::PassOver;
 use crate::system::files::{create_dir, discard, is_same_file, names_in};
 use crate::system::lock::lock_file;
@@ -36,6 +36,9 @@ pub fn announce_start(
     location: &StateLocation,
     id: &str,
 ) -> Result<()> {
+    if is_in_engine_storage(root) {
+        return Ok(());
+    }
     let Some(locked) = lock_for_start(root, driver) else { return Ok(()) };
     let marks = marks_dir(&locked, location)?;
     create_dir(&marks, 0o700)?;
@@ -48,9 +51,9 @@ pub fn announce_start(
     Ok(symlink(process::id().to_string(), mark)?)
 }
 
-/// Waits for a clean-up that is under way. Returns `None` for a root that no other container cleans.
+/// Waits for the additions or the clean-up that are under way. Returns `None` unless `root` is a layer.
 pub fn lock_for_start(root: &Path, driver: &DriverMount) -> Option<File> {
-    if driver.writes != RootWrites::UntilStop || is_in_engine_storage(root) {
+    if driver.writes != RootWrites::UntilStop {
         return None;
     }
     lock(root).pass_over("cannot lock the container's root")
@@ -58,10 +61,11 @@ pub fn lock_for_start(root: &Path, driver: &DriverMount) -> Option<File> {
 
 /// Takes the driver out of the layer, unless another container is starting or running on it.
 pub fn clean_if_last(layer: &Layer, location: &StateLocation, id: &str) -> Result<()> {
+    let locked = lock(&layer.root);
     if is_in_engine_storage(&layer.root) {
         return remove_additions(layer);
     }
-    let locked = lock(&layer.root)?;
+    let locked = locked?;
     let marks = marks_dir(&locked, location)?;
     let was_only_mark =
         fs::remove_file(marks.join(location.key(id))).is_ok() && fs::remove_dir(&marks).is_ok();
@@ -89,14 +93,11 @@ fn is_starting(mark: &Path) -> bool {
     pid.is_some_and(is_alive)
 }
 
-/// Every install lists the driver's links in the journal, so a second one repeats them.
 fn has_one_install(root: &Path) -> bool {
     let read =
         || anyhow::Ok(Root::open(root)?.read_image_file(JOURNAL.as_ref(), MAX_JOURNAL_BYTES)?);
     let Some(journal) = read().pass_over(JOURNAL).flatten() else { return false };
-    let mut paths = journal_paths(&journal);
-    paths.sort_unstable_by_key(|path| path.as_os_str());
-    paths.windows(2).all(|pair| pair[0].as_os_str() != pair[1].as_os_str())
+    journal_paths(&journal).into_iter().filter(|path| path.as_os_str() == INSTALL).count() == 1
 }
 
 fn is_in_use(layer: &Layer) -> bool {

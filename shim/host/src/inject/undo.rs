@@ -12,7 +12,9 @@ use anyhow::{Context, Result};
 use gpushim_core::loader_cache::{self, LoaderCache};
 use gpushim_core::wire::driver::is_in_driver_dir;
 use gpushim_core::wire::hook::Layer;
-use gpushim_core::wire::image::{JOURNAL, UNTOUCHED_SINCE, journal_paths, original_of};
+use gpushim_core::wire::image::{
+    JOURNAL, MAX_JOURNAL_BYTES, UNTOUCHED_SINCE, journal_paths, original_of,
+};
 use nix::fcntl::{AtFlags, readlinkat};
 use nix::sys::stat::{SFlag, fstatat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
@@ -23,8 +25,6 @@ use super::loader::{
 use crate::log::PassOver;
 use crate::system::replace::{Access, replace_keeping_time};
 use crate::system::rootfs::{Root, path_of};
-
-pub(super) const MAX_JOURNAL_BYTES: u64 = 1 << 20;
 
 pub fn remove_additions(layer: &Layer) -> Result<()> {
     let image =
