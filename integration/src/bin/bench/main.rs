@@ -48,10 +48,10 @@ enum Group {
     Engines,
     /// Attaching an interface, and gpushimctl's commands.
     Tools,
-    /// Time and memory as each input grows.
-    Scale,
     /// Storing the driver, which the first start does.
     Store,
+    /// Time and memory as each input grows.
+    Scale,
 }
 
 /// Evicts `program` from the page cache, as after a boot. A file that was just linked or copied is

@@ -63,8 +63,8 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
         rig.start(who, "runc", |bundle| bundle.env(ALL_GPUS))
     })?;
     for (case, has_hook) in [
-        ("Of the start with 8 GPUs: runc on the edited bundle", true),
-        ("Of the start with 8 GPUs: the same without the driver hook", false),
+        ("Plain runc on an edited 8-GPU bundle, whose hook edits the image", true),
+        ("The same without the driver hook", false),
     ] {
         table.row(case, 400, WITHOUT_PEER, |who| start_edited(rig, who, has_hook))?;
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use gpushim_integration::bundle::Bundle;
 use gpushim_integration::machines::{Gpu, Machine, Model, address, uuid};
-use gpushim_integration::shell::{Outcome, at_once, on_path};
+use gpushim_integration::shell::{self, Outcome, at_once, on_path};
 use gpushim_integration::{host, image};
 use serde_json::{Value, json};
 
@@ -63,7 +63,8 @@ pub fn run(rig: &Rig, table: &Table) -> Result<()> {
         };
         fs::remove_dir_all("/proc/driver/nvidia")?;
         host::add_hardware(&Machine { gpus: (0..count).map(gpu).collect(), ..Machine::default() })?;
-        rig.idle_create(|bundle| bundle.env(ALL_GPUS))?(Who::Gpushim)?.succeed()?;
+        // Otherwise gpushim would take the earlier GPUs for failed ones.
+        shell::run("gpushimctl discover")?;
         row(format!("a host with {count} GPUs"), &|bundle| bundle.env(ALL_GPUS))?;
     }
     Ok(())
