@@ -3,10 +3,9 @@
 //! runc names a device to systemd by that link, and udev makes none for NVIDIA's device nodes. Without
 //! the link, the container loses the device at the next `runc update` or `systemctl daemon-reload`.
 
-use std::os::unix::fs::{FileTypeExt, MetadataExt, symlink};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
 use gpushim_cdi::{DeviceNode, NodeType};
 use gpushim_config::Config;
 use gpushim_core::container::Container;
@@ -16,7 +15,7 @@ use nix::sys::stat::{major, minor};
 use crate::log::PassOver;
 use crate::probe::nvidia::device_nodes::dev_dir;
 use crate::system::files::{create_dir, names_in};
-use crate::system::replace::temporary_files;
+use crate::system::replace::replace_link;
 
 const DIR: &str = "/dev/char";
 
@@ -61,13 +60,10 @@ fn ensure_link(numbers: Numbers, find_node: impl FnOnce() -> Option<PathBuf>) {
     if !has_numbers(&link, numbers)
         && let Some(node) = find_node()
     {
-        replace_link(&link, &node).pass_over(format_args!("cannot make {}", link.display()));
+        create_dir(DIR.as_ref(), 0o755)
+            .and_then(|()| Ok(replace_link(&link, &node)?))
+            .pass_over(format_args!("cannot make {}", link.display()));
     }
-}
-
-fn replace_link(link: &Path, node: &Path) -> Result<()> {
-    create_dir(DIR.as_ref(), 0o755)?;
-    Ok(temporary_files().make_in(DIR, |path| symlink(node, path))?.persist(link)?)
 }
 
 fn has_numbers(path: &Path, numbers: Numbers) -> bool {

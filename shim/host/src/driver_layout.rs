@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use gpushim_core::wire::driver::{BIN_DIR, Content, DriverFiles, FILES_DIR, Library, data_path};
 
-use crate::system::replace::temporary_files;
+use crate::system::replace::replace_link;
 
 /// An image's CUDA forward-compatibility libraries.
 pub struct Compat {
@@ -71,9 +71,7 @@ pub fn create_links(dir: &Path, links: &Links) -> io::Result<()> {
         let link = dir.join(name);
         match symlink(target, &link) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-            Err(_) if link.read_link()? != *target => {
-                temporary_files().make_in(dir, |path| symlink(target, path))?.persist(link)?;
-            }
+            Err(_) if link.read_link()? != *target => replace_link(&link, target)?,
             _ => {}
         }
     }

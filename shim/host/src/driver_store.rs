@@ -22,6 +22,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use crate::driver_layout;
 use crate::log::PassOver;
 use crate::system::files::{self, create_dir, names_in};
+use crate::system::process::all_pids;
 use crate::system::replace::{Access, replace, sweep, temporary_files};
 use crate::system::trust;
 
@@ -105,8 +106,7 @@ fn remove(dir: &Path) {
 /// state that root could read.
 fn is_mounted(version: &str) -> bool {
     let mut seen = HashSet::new();
-    let mut processes = names_in("/proc").into_iter().filter(|name| name.parse::<u32>().is_ok());
-    processes.any(|pid| {
+    all_pids().any(|pid| {
         let namespace = fs::read_link(format!("/proc/{pid}/ns/mnt"));
         if namespace.is_ok_and(|namespace| !seen.insert(namespace)) {
             return false;

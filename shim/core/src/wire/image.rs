@@ -5,7 +5,6 @@ use std::path::Path;
 /// A file in the image that lists each path that gpushim has added, ended by a NUL.
 pub const JOURNAL: &str = "/.gpushim-added";
 
-pub const MAX_JOURNAL_BYTES: u64 = 1 << 20;
 /// The journal has this entry once for each container that was started on the root.
 pub const INSTALL: &str = "/";
 /// While the journal ends with this entry, the libraries are linked and registered for the container that

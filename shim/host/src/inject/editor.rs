@@ -11,7 +11,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::{Context, Result, ensure};
 use gpushim_core::wire::driver::{RootWrites, is_in_driver_dir};
 use gpushim_core::wire::image::{
-    JOURNAL, LIBRARIES_READY, MAX_JOURNAL_BYTES, UNTOUCHED_SINCE, journal_entry, journal_paths,
+    JOURNAL, LIBRARIES_READY, UNTOUCHED_SINCE, journal_entry, journal_paths,
 };
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, readlinkat};
@@ -21,6 +21,8 @@ use nix::unistd::{UnlinkatFlags, fchownat, geteuid, symlinkat, unlinkat};
 use crate::log::PassOver;
 use crate::system::replace::{Access, replace, replace_keeping_time};
 use crate::system::rootfs::{Root, path_of};
+
+const MAX_JOURNAL_BYTES: u64 = 1 << 20;
 
 pub struct Editor<'a> {
     pub image: &'a Root,
@@ -39,8 +41,7 @@ impl<'a> Editor<'a> {
             Self { image, writes, journal: None, listed: HashSet::new(), has_libraries: false };
         if writes == RootWrites::UntilStop {
             editor.journal = editor.open_journal().pass_over("cannot keep a journal in the image");
-            let journal = image.read_image_file(JOURNAL.as_ref(), MAX_JOURNAL_BYTES);
-            let journal = journal.pass_over(JOURNAL).flatten().unwrap_or_default();
+            let journal = read_journal(image).unwrap_or_default();
             let paths = journal_paths(&journal);
             editor.has_libraries =
                 paths.last().is_some_and(|last| last.as_os_str() == LIBRARIES_READY);
@@ -221,6 +222,11 @@ impl<'a> Editor<'a> {
         let file = self.image.image_file(JOURNAL.as_ref()).context("it is not a regular file")?;
         Ok(OpenOptions::new().append(true).open(path_of(&file))?)
     }
+}
+
+/// Returns `None` if the image has no journal, or it cannot be read.
+pub fn read_journal(image: &Root) -> Option<Vec<u8>> {
+    image.read_image_file(JOURNAL.as_ref(), MAX_JOURNAL_BYTES).pass_over(JOURNAL).flatten()
 }
 
 fn link(

@@ -14,15 +14,16 @@ use anyhow::Result;
 use gpushim_core::plan::root::is_in_engine_storage;
 use gpushim_core::wire::driver::{DriverMount, RootWrites};
 use gpushim_core::wire::hook::Layer;
-use gpushim_core::wire::image::{INSTALL, JOURNAL, MAX_JOURNAL_BYTES, journal_paths};
+use gpushim_core::wire::image::{INSTALL, JOURNAL, journal_paths};
 use gpushim_core::wire::state::StateLocation;
 use nix::errno::Errno;
 
+use super::editor::read_journal;
 use super::undo::remove_additions;
 use crate::log::PassOver;
 use crate::system::files::{create_dir, discard, is_same_file, names_in};
 use crate::system::lock::lock_file;
-use crate::system::process::is_alive;
+use crate::system::process::{all_pids, is_alive};
 use crate::system::rootfs::Root;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -94,15 +95,13 @@ fn is_starting(mark: &Path) -> bool {
 }
 
 fn has_one_install(root: &Path) -> bool {
-    let read =
-        || anyhow::Ok(Root::open(root)?.read_image_file(JOURNAL.as_ref(), MAX_JOURNAL_BYTES)?);
-    let Some(journal) = read().pass_over(JOURNAL).flatten() else { return false };
+    let image = Root::open(root).pass_over(root.display());
+    let Some(journal) = image.as_ref().and_then(read_journal) else { return false };
     journal_paths(&journal).into_iter().filter(|path| path.as_os_str() == INSTALL).count() == 1
 }
 
 fn is_in_use(layer: &Layer) -> bool {
-    let pids = names_in("/proc").into_iter().filter(|name| name.parse::<u32>().is_ok());
-    pids.map(|pid| PathBuf::from(format!("/proc/{pid}/root"))).any(|its_root| {
+    all_pids().map(|pid| PathBuf::from(format!("/proc/{pid}/root"))).any(|its_root| {
         is_same_file(&its_root, &layer.root)
             || (is_same_file(&its_root, "/") && has_mounted_driver(&its_root, layer))
     })

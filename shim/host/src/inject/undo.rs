@@ -12,13 +12,12 @@ use anyhow::{Context, Result};
 use gpushim_core::loader_cache::{self, LoaderCache};
 use gpushim_core::wire::driver::is_in_driver_dir;
 use gpushim_core::wire::hook::Layer;
-use gpushim_core::wire::image::{
-    JOURNAL, MAX_JOURNAL_BYTES, UNTOUCHED_SINCE, journal_paths, original_of,
-};
+use gpushim_core::wire::image::{JOURNAL, UNTOUCHED_SINCE, journal_paths, original_of};
 use nix::fcntl::{AtFlags, readlinkat};
 use nix::sys::stat::{SFlag, fstatat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
+use super::editor::read_journal;
 use super::loader::{
     DRIVER_CONFIG, MAIN_CONFIG, MAX_CONFIG_BYTES, include_line, path_in, sweep_in,
 };
@@ -29,8 +28,7 @@ use crate::system::rootfs::{Root, path_of};
 pub fn remove_additions(layer: &Layer) -> Result<()> {
     let image =
         Root::open(&layer.root).with_context(|| format!("cannot open {}", layer.root.display()))?;
-    let journal =
-        image.read_image_file(JOURNAL.as_ref(), MAX_JOURNAL_BYTES).pass_over(JOURNAL).flatten();
+    let journal = read_journal(&image);
     let mut paths: Vec<&Path> = layer.mount_points.iter().map(AsRef::as_ref).collect();
     if let Some(journal) = &journal {
         let added = journal_paths(journal);

@@ -11,7 +11,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{Pid, getpgid};
 
-use super::files::attribute;
+use super::files::{attribute, names_in};
 use crate::log::PassOver;
 
 /// A zombie is not alive. A process that `/proc` hides from the caller is.
@@ -44,4 +44,9 @@ pub fn leave_in_memory(content: &[u8]) -> io::Result<PathBuf> {
     let mut file = File::from(memfd_create("gpushim", MFdFlags::MFD_CLOEXEC)?);
     file.write_all(content)?;
     leave_open(&file)
+}
+
+/// Every process that the caller can see.
+pub fn all_pids() -> impl Iterator<Item = u32> {
+    names_in("/proc").into_iter().filter_map(|name| name.parse().ok())
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, symlink};
 use std::path::Path;
 
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
@@ -54,6 +54,13 @@ pub fn temporary_files() -> Builder<'static, 'static> {
 /// new. A symbolic link at `path` is replaced, and never followed.
 pub fn replace(path: &Path, bytes: &[u8], access: Access) -> io::Result<()> {
     replace_after(path, bytes, access, |_| Ok(()))
+}
+
+/// Makes `link` a symbolic link to `target`, with no instant at which the path is missing.
+pub fn replace_link(link: &Path, target: &Path) -> io::Result<()> {
+    let temporary =
+        temporary_files().make_in(link.with_file_name(""), |path| symlink(target, path))?;
+    Ok(temporary.persist(link)?)
 }
 
 /// Like `replace`, and the new file has the old one's modification time. An engine that compares a layer
