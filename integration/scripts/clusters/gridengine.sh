@@ -10,6 +10,8 @@ echo node >"$common/act_qmaster"
 sed -i 's/^load_report_time.*/load_report_time 00:00:01/' /usr/share/gridengine/default-configuration
 /usr/share/gridengine/scripts/init_cluster "$SGE_ROOT" default "$spool/spooldb" root
 sge_qmaster
+# The daemon detaches before it listens.
+timeout 30 sh -c 'until qconf -sh >/dev/null 2>&1; do sleep 0.1; done'
 qconf -as node
 qconf -ssconf | sed 's/^schedule_interval.*/schedule_interval 0:0:1/' >"$spool/scheduler"
 qconf -Msconf "$spool/scheduler"
